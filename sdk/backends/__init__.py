@@ -1,0 +1,1 @@
+"""Backends: TensorRT and onnxruntime behind one protocol."""

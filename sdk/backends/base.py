@@ -1,0 +1,55 @@
+"""The protocol that every backend follows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from sdk.bundle import Arrays, Graph
+from sdk.errors import InputError
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """What really runs, and why."""
+
+    name: str  # "tensorrt" or "onnxruntime"
+    device: str  # "cpu" or "cuda:N"
+    precision: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.device} in {self.precision} ({self.reason})"
+
+
+class Backend(Protocol):
+    @property
+    def batch_size(self) -> int:
+        """How many items keep the hardware busy. `run` takes any number."""
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        """Batched inputs by name to batched outputs by name. Safe from several threads."""
+
+    def close(self) -> None: ...
+
+
+def count_items(graph: Graph, inputs: Mapping[str, np.ndarray]) -> int:
+    """The batch size, once names, dtypes and shapes are known to be the graph's."""
+    if inputs.keys() != graph.inputs.keys():
+        raise InputError(f"the graph takes {sorted(graph.inputs)}, not {sorted(inputs)}")
+    count = len(next(iter(inputs.values())))
+    for name, tensor in graph.inputs.items():
+        array = inputs[name]
+        if array.dtype != tensor.dtype or array.shape != (count, *tensor.shape):
+            raise InputError(
+                f"input {name!r} is {array.dtype} {array.shape}; "
+                f"pass {tensor.dtype} {(count, *tensor.shape)}"
+            )
+    return count
+
+
+def empty_outputs(graph: Graph, count: int) -> Arrays:
+    return {name: np.empty((count, *t.shape), t.dtype) for name, t in graph.outputs.items()}

@@ -1,0 +1,124 @@
+"""onnxruntime, on the CPU or on CUDA."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sdk.backends.base import count_items, empty_outputs
+from sdk.bundle import Arrays, Graph
+from sdk.errors import BackendError
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+BOTH_INSTALLED = (
+    "onnxruntime and onnxruntime-gpu are both installed and overwrite each other; "
+    "run `pip uninstall onnxruntime onnxruntime-gpu`, then install one"
+)
+
+
+def import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise BackendError(
+            f"onnxruntime cannot be imported ({error}); "
+            "run `pip install onnxruntime`, or `pip install onnxruntime-gpu` for CUDA"
+        ) from error
+    return onnxruntime
+
+
+def installed_packages() -> list[str]:
+    names = ("onnxruntime", "onnxruntime-gpu")
+    return [name for name in names if any(importlib.metadata.distributions(name=name))]
+
+
+def create_session(model: bytes, threads: int, gpu: int | None = None) -> Any:
+    """A session that runs where it was asked to, or an error."""
+    ort = import_onnxruntime()
+    options = ort.SessionOptions()
+    # Left at 0, onnxruntime pins threads to cores that the process may not be allowed to use.
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    # Threads that spin on after a run would take the cores from decoding and matching.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if gpu is not None:
+        if CUDA_PROVIDER not in ort.get_available_providers():
+            both = len(installed_packages()) > 1
+            raise BackendError(BOTH_INSTALLED if both else "onnxruntime-gpu is not installed")
+        if hasattr(ort, "preload_dlls"):
+            ort.preload_dlls()
+        providers.insert(0, (CUDA_PROVIDER, {"device_id": gpu}))
+    try:
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise BackendError(f"onnxruntime cannot load the graph: {error}") from error
+    if gpu is not None and CUDA_PROVIDER not in session.get_providers():
+        raise BackendError(
+            "onnxruntime could not start its CUDA provider; "
+            "install its libraries with `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+        )
+    return session
+
+
+class OnnxRuntime:
+    def __init__(
+        self, read_model: Callable[[], bytes], graph: Graph, threads: int, gpu: int | None = None
+    ) -> None:
+        self._create = lambda: create_session(read_model(), threads, gpu)
+        self._graph = graph
+        self._on_gpu = gpu is not None
+        self._closed = False
+        self._session = self._create()
+        # The CPU takes one item at a time. It is no slower, memory stays at its first peak, and
+        # dynamic INT8 scales cannot make a vector depend on its batch-mates.
+        self.batch_size = graph.max_batch if self._on_gpu else 1
+        _LIVE.add(self)
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        count = count_items(self._graph, inputs)
+        session = self._live_session()
+        outputs = empty_outputs(self._graph, count)
+        for start in range(0, count, self.batch_size):
+            part = slice(start, start + self.batch_size)
+            feed = {name: np.ascontiguousarray(array[part]) for name, array in inputs.items()}
+            try:
+                results = session.run(list(outputs), feed)
+            except Exception as error:
+                raise BackendError(f"onnxruntime failed: {error}") from error
+            for output, result in zip(outputs.values(), results, strict=True):
+                output[part] = result
+        return outputs
+
+    def close(self) -> None:
+        self._closed = True
+        self._session = None
+
+    def _live_session(self) -> Any:
+        if self._closed:
+            raise BackendError("the backend is closed")
+        if self._session is None:
+            if self._on_gpu:
+                raise BackendError("CUDA does not survive a fork; load the model in each worker")
+            self._session = self._create()
+        return self._session
+
+
+_LIVE: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
+
+
+def _abandon_sessions() -> None:
+    """A session's threads do not exist in a forked child, and its destructor would wait on them."""
+    for backend in _LIVE:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend._session))
+        backend._session = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)

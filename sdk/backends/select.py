@@ -1,0 +1,190 @@
+"""Choose the backend. None is used before it has reproduced the bundle's reference outputs here."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import warnings
+from dataclasses import dataclass
+
+from sdk.backends import driver
+from sdk.backends.base import Backend, BackendInfo
+from sdk.backends.device import open_device
+from sdk.backends.engine_files import engine_files
+from sdk.backends.onnx_runtime import OnnxRuntime, import_onnxruntime
+from sdk.backends.trt_library import import_tensorrt
+from sdk.backends.trt_runner import TensorRT
+from sdk.bundle import PRECISIONS, Bundle, graph_file, precision_of, sha256
+from sdk.errors import BackendError, InputError
+from sdk.files import write_atomically
+from sdk.gate import compare
+from sdk.machine import cpu_description, home, thread_budget
+
+BACKENDS = ("auto", "tensorrt", "onnxruntime")
+_CUDA_VARIANTS = ("fp16", "fp16-safe", "fp32")
+_CPU_VARIANTS = ("int8-cpu", "fp32", "fp16")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the application asked for. Whatever it names is delivered, or is an error."""
+
+    backend: str = "auto"
+    precision: str | None = None
+    device: str | int | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise InputError(f"backend={self.backend!r}: choose from {', '.join(BACKENDS)}")
+        if self.precision not in (None, *PRECISIONS):
+            raise InputError(f"precision={self.precision!r}: choose from {', '.join(PRECISIONS)}")
+        if self.device is not None and not re.fullmatch(r"cpu|cuda|(cuda:)?\d+", str(self.device)):
+            raise InputError(f"device={self.device!r}: pass 'cpu', 'cuda', 'cuda:N' or a number")
+        if self.backend == "tensorrt" and self.device == "cpu":
+            raise InputError("backend='tensorrt' cannot run on device='cpu'; leave one of them out")
+        thread_budget(self.threads)
+
+    @property
+    def gpu_index(self) -> int:
+        return int(re.sub(r"\D", "", str(self.device)) or 0)
+
+
+def open_backend(bundle: Bundle, graph: str, request: Request) -> tuple[Backend, BackendInfo]:
+    """A TensorRT engine, else onnxruntime on CUDA, else onnxruntime on the CPU."""
+    return _Choice(bundle, graph, request).make()
+
+
+def verify(backend: Backend, bundle: Bundle, graph: str, precision: str) -> None:
+    """Raise unless `backend` gives PyTorch's outputs, in a full batch and for one item alone."""
+    inputs, expected = bundle.reference(graph)
+    outputs = backend.run(inputs)
+    if backend.batch_size > 1:
+        for _ in range(2):  # the second time is a CUDA graph's replay
+            alone = backend.run({name: array[:1] for name, array in inputs.items()})
+        for name, array in alone.items():
+            outputs[name][:1] = array
+    agreement = compare(bundle.manifest.graphs[graph], expected, outputs)
+    if not agreement.passes(precision):
+        raise BackendError(f"wrong outputs on this machine: {agreement.shortfall(precision)}")
+
+
+class _Choice:
+    def __init__(self, bundle: Bundle, graph: str, request: Request) -> None:
+        self.bundle, self.graph, self.request = bundle, graph, request
+        self.spec = bundle.manifest.graphs[graph]
+        self.reasons: list[str] = []  # why each better choice was passed over
+        self.faults: list[str] = []  # those of them that the user should hear of
+
+    def make(self) -> tuple[Backend, BackendInfo]:
+        request = self.request
+        chosen = self._on_gpu() if request.device != "cpu" else None
+        if chosen is None and request.backend != "tensorrt" and request.device in (None, "cpu"):
+            chosen = self._onnxruntime(_CPU_VARIANTS, None)
+        if chosen is None:
+            asked = ", ".join(f"{k}={v!r}" for k, v in vars(request).items() if v is not None)
+            raise BackendError(f"cannot run with {asked}: {'; '.join(self.reasons)}")
+        if self.faults:
+            info = chosen[1]
+            serving = f"Using {info.name} on {info.device} in {info.precision}."
+            warnings.warn(f"{'; '.join(self.faults)}. {serving}", RuntimeWarning, stacklevel=5)
+        return chosen
+
+    def _on_gpu(self) -> tuple[Backend, BackendInfo] | None:
+        try:
+            gpu = driver.find_gpu(self.request.gpu_index)
+        except BackendError as error:
+            self.reasons.append(str(error))
+            return None
+        chosen = self._tensorrt(gpu) if self.request.backend != "onnxruntime" else None
+        if chosen is None and self.request.backend != "tensorrt":
+            chosen = self._onnxruntime(_CUDA_VARIANTS, gpu.index)
+        return chosen
+
+    def _tensorrt(self, gpu: driver.Gpu) -> tuple[Backend, BackendInfo] | None:
+        wanted = self.request.precision
+        engines = [
+            e for e in engine_files(self.bundle, self.graph) if wanted in (None, e.precision)
+        ]
+        try:
+            trt = import_tensorrt()
+        except BackendError as error:
+            self._pass_over(str(error), warn=bool(engines))
+            return None
+        stale = [fault for engine in engines if (fault := engine.fault(self.bundle, trt, gpu))]
+        broken = []
+        for engine in engines:
+            if engine.fault(self.bundle, trt, gpu):
+                continue
+            try:
+                with contextlib.ExitStack() as cleanup:
+                    backend = TensorRT(trt, engine.read(), self.spec, open_device(gpu.index))
+                    cleanup.callback(backend.close)
+                    verify(backend, self.bundle, self.graph, engine.precision)
+                    cleanup.pop_all()
+            except BackendError as error:
+                command = self.bundle.export_command(engine.precision)
+                broken.append(f"{error}; rebuild the engine with `{command}`")
+                self._pass_over(broken[-1], warn=True)
+                continue
+            why = f"its engine gave the reference outputs on {gpu.name}"
+            return backend, BackendInfo("tensorrt", f"cuda:{gpu.index}", engine.precision, why)
+        if not broken:
+            command = self.bundle.export_command(
+                engines[0].precision if engines else wanted or "fp16"
+            )
+            cause = stale[0] if stale else "there is no TensorRT engine"
+            self._pass_over(f"{cause}; build one with `{command}`", warn=bool(stale))
+        return None
+
+    def _onnxruntime(
+        self, order: tuple[str, ...], gpu: int | None
+    ) -> tuple[Backend, BackendInfo] | None:
+        device = "cpu" if gpu is None else f"cuda:{gpu}"
+        wanted = self.request.precision
+        suitable = [variant for variant in order if wanted in (None, precision_of(variant))]
+        present = [variant for variant in suitable if variant in self.spec.variants]
+        if not suitable:
+            self.reasons.append(f"onnxruntime does not run {wanted} on {device}")
+        elif not present:
+            command = self.bundle.export_command(precision_of(suitable[0]))
+            self.reasons.append(f"the bundle has no {suitable[0]} graph; add it with `{command}`")
+        for variant in present:
+            try:
+                backend = self._load(variant, gpu)
+            except BackendError as error:
+                self.reasons.append(str(error))
+                continue
+            try:
+                self._verify_graph(backend, variant, gpu)
+            except BackendError as error:
+                backend.close()
+                self._pass_over(f"the {variant} graph on {device} gave {error}", warn=True)
+                continue
+            why = "; ".join(dict.fromkeys(self.reasons)) or "as asked"
+            return backend, BackendInfo("onnxruntime", device, precision_of(variant), why)
+        return None
+
+    def _load(self, variant: str, gpu: int | None) -> Backend:
+        bundle, name = self.bundle, graph_file(self.graph, variant)
+        threads = thread_budget(self.request.threads)
+        return OnnxRuntime(lambda: bundle.read(name), self.spec, threads, gpu)
+
+    def _verify_graph(self, backend: Backend, variant: str, gpu: int | None) -> None:
+        """A GPU is checked at every load. A CPU is slower, so its pass is remembered."""
+        graph_sha256 = self.bundle.manifest.files[graph_file(self.graph, variant)]
+        situation = [graph_sha256, import_onnxruntime().__version__, cpu_description()]
+        passed = home() / "checked" / sha256(json.dumps(situation).encode())
+        with contextlib.suppress(OSError):
+            if gpu is None and passed.exists():
+                return
+        verify(backend, self.bundle, self.graph, precision_of(variant))
+        if gpu is None:
+            with contextlib.suppress(OSError):  # a read-only home only means checking each time
+                write_atomically(passed, b"")
+
+    def _pass_over(self, reason: str, *, warn: bool) -> None:
+        self.reasons.append(reason)
+        if warn:
+            self.faults.append(reason)

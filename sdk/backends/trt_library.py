@@ -1,0 +1,76 @@
+"""Importing TensorRT, in whichever of its two packages is installed."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import logging
+from typing import Any
+
+from sdk.errors import BackendError
+
+OLDEST = (10, 3)
+
+_log = logging.getLogger("sdk.tensorrt")
+_log.addHandler(logging.NullHandler())
+
+
+class NotInstalledError(BackendError):
+    pass
+
+
+def import_tensorrt() -> Any:
+    """Full TensorRT, else tensorrt-rtx. Make no object from it before `find_gpu` has passed."""
+    faults = []
+    for package in ("tensorrt", "tensorrt_rtx"):
+        try:
+            trt = importlib.import_module(package)
+        except (ImportError, OSError) as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == package):
+                faults.append(f"{package} cannot be imported ({error}); install it again")
+            continue
+        if package == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
+            faults.append(
+                f"TensorRT {trt.__version__} is too old; "
+                f"install {OLDEST[0]}.{OLDEST[1]} or later (on a Jetson, JetPack 6.1 or later)"
+            )
+            continue
+        return trt
+    if faults:
+        raise BackendError("; ".join(faults))
+    raise NotInstalledError(
+        "TensorRT is not installed; run `pip install tensorrt`, or on a Jetson make the "
+        "virtual environment with --system-site-packages"
+    )
+
+
+def version_of(trt: Any) -> str:
+    return f"{trt.__name__} {trt.__version__}"
+
+
+@functools.cache
+def logger_for(trt: Any) -> Any:
+    """One logger for the process, which must outlive every TensorRT object."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: collections.deque[str] = collections.deque(maxlen=3)
+
+        def log(self, severity: Any, msg: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.errors.append(msg)
+                _log.error(msg)
+            elif int(severity) == int(trt.ILogger.Severity.WARNING):
+                _log.warning(msg)
+
+    return Logger()
+
+
+def failure(trt: Any, what: str) -> BackendError:
+    """TensorRT returns None or False, and tells only its logger why."""
+    errors = logger_for(trt).errors
+    why = " ".join(errors)
+    errors.clear()
+    return BackendError(f"TensorRT could not {what}" + (f": {why}" if why else ""))

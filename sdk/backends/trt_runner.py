@@ -1,0 +1,212 @@
+"""Runs a TensorRT engine."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sdk.backends.base import count_items, empty_outputs
+from sdk.backends.device import Device, Replay
+from sdk.backends.trt_library import failure, logger_for
+from sdk.bundle import Arrays, Graph
+from sdk.errors import BackendError
+
+# Our own table: `trt.nptype` breaks on some pairs of TensorRT and numpy.
+_DTYPES = {"FLOAT": "float32", "HALF": "float16", "INT32": "int32", "UINT8": "uint8"}
+
+
+class TensorRT:
+    """Takes over `device`. Batches alternate between two lanes, so copies overlap compute."""
+
+    def __init__(self, trt: Any, plan: bytes, graph: Graph, device: Device) -> None:
+        self._graph = graph
+        self._lock = threading.Lock()
+        self._engine = _Engine(trt, device)
+        self._release = weakref.finalize(self, self._engine.release)
+        try:
+            self._engine.load(plan, graph)
+        except BaseException:
+            self._release()
+            raise
+        self.batch_size = self._engine.max_batch * len(self._engine.lanes)
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        count = count_items(self._graph, inputs)
+        outputs = empty_outputs(self._graph, count)
+        engine = self._engine
+        if engine.pid != os.getpid():
+            raise BackendError("CUDA does not survive a fork; load the model in each worker")
+        with self._lock:
+            if not self._release.alive:
+                raise BackendError("the backend is closed")
+            with engine.device.current():
+                try:
+                    for turn, start in enumerate(range(0, count, engine.max_batch)):
+                        lane = engine.lanes[turn % len(engine.lanes)]
+                        lane.collect(outputs)
+                        lane.submit(inputs, slice(start, min(count, start + engine.max_batch)))
+                    for lane in engine.lanes:
+                        lane.collect(outputs)
+                finally:
+                    for lane in engine.lanes:
+                        lane.wait()
+        return outputs
+
+    def close(self) -> None:
+        if self._engine.pid == os.getpid():
+            with self._lock:
+                self._release()
+
+
+class _Engine:
+    """All that must be freed, apart from `TensorRT` so that a finaliser can hold it."""
+
+    def __init__(self, trt: Any, device: Device) -> None:
+        self.trt, self.device, self.pid = trt, device, os.getpid()
+        self.lanes: list[_Lane] = []
+        self.max_batch = 0
+        self._runtime: Any = None
+        self._engine: Any = None
+
+    def load(self, plan: bytes, graph: Graph) -> None:
+        with self.device.current():
+            try:
+                self._runtime = self.trt.Runtime(logger_for(self.trt))
+            except TypeError:  # how the bindings report a null pointer
+                raise failure(self.trt, "start its runtime") from None
+            self._engine = self._runtime.deserialize_cuda_engine(plan)
+            if self._engine is None:
+                raise failure(self.trt, "load the engine")
+            self._check_tensors(graph)
+            self.max_batch = min(
+                self._engine.get_tensor_profile_shape(name, 0)[2][0] for name in graph.inputs
+            )
+            for _ in range(2):
+                self.lanes.append(_Lane(self.trt, self.device, graph, self.max_batch))
+                self.lanes[-1].bind(self._engine.create_execution_context())
+
+    def _check_tensors(self, graph: Graph) -> None:
+        found = {}
+        for index in range(self._engine.num_io_tensors):
+            name = self._engine.get_tensor_name(index)
+            found[name] = (
+                self._engine.get_tensor_mode(name).name,
+                _DTYPES.get(self._engine.get_tensor_dtype(name).name),
+                self._engine.get_tensor_format(name).name,
+            )
+        expected = {
+            name: (mode, tensor.dtype, "LINEAR")
+            for mode, tensors in (("INPUT", graph.inputs), ("OUTPUT", graph.outputs))
+            for name, tensor in tensors.items()
+        }
+        if found != expected:
+            raise BackendError(f"the engine has the tensors {found}, and the graph {expected}")
+
+    def release(self) -> None:
+        if self.pid != os.getpid():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the parent's to free, not ours
+            return
+        try:
+            with self.device.current():
+                # Contexts, then the engine, then the runtime: each depends on the next.
+                while self.lanes:
+                    self.lanes.pop().release()
+                self._engine = None
+                self._runtime = None
+        finally:
+            self.device.close()
+
+
+class _Lane:
+    """An execution context with its own stream and buffers, and at most one batch in flight."""
+
+    def __init__(self, trt: Any, device: Device, graph: Graph, max_batch: int) -> None:
+        self._trt, self._device, self._graph = trt, device, graph
+        self._stream = device.create_stream()
+        self._pinned: Arrays = {}
+        self._addresses: dict[str, int] = {}
+        for name, tensor in (graph.inputs | graph.outputs).items():
+            shape = (max_batch, *tensor.shape)
+            size = math.prod(shape) * np.dtype(tensor.dtype).itemsize
+            self._pinned[name] = device.allocate_pinned(size).view(tensor.dtype).reshape(shape)
+            self._addresses[name] = device.allocate(size)
+        self._context: Any = None
+        self._count = 0  # the batch size of the context's last run
+        self._in_flight: slice | None = None
+        self._replay: Replay | None = None
+        self._can_capture = True
+
+    def bind(self, context: Any) -> None:
+        self._context = context
+        del context  # or a traceback from here would keep it alive past its engine
+        if self._context is None:
+            raise failure(self._trt, "create an execution context")
+        for name, address in self._addresses.items():
+            if not self._context.set_tensor_address(name, address):
+                raise failure(self._trt, f"bind {name!r}")
+
+    def submit(self, inputs: Mapping[str, np.ndarray], rows: slice) -> None:
+        count = rows.stop - rows.start
+        for name, array in inputs.items():
+            self._pinned[name][:count] = array[rows]
+        settled, self._count = self._count, 0  # should this run fail, the next starts afresh
+        if count != settled:
+            self._reshape(count)
+        elif self._replay is None and self._can_capture:
+            # Only a repeated shape: the first run after a change does work that cannot be captured.
+            self._replay = self._device.capture(self._stream, lambda: self._enqueue(count))
+            self._can_capture = self._replay is not None
+        self._in_flight = rows
+        if self._replay is None:
+            self._enqueue(count)
+        else:
+            self._replay.launch()
+        self._count = count
+
+    def wait(self) -> slice | None:
+        rows, self._in_flight = self._in_flight, None
+        if rows is not None:
+            self._device.synchronize(self._stream)
+        return rows
+
+    def collect(self, outputs: Arrays) -> None:
+        if (rows := self.wait()) is not None:
+            for name, output in outputs.items():
+                output[rows] = self._pinned[name][: self._count]
+
+    def release(self) -> None:
+        self._drop_replay()
+        self._context = None
+        self._pinned.clear()
+
+    def _reshape(self, count: int) -> None:
+        self._drop_replay()  # a captured graph is void once its context changes
+        for name, tensor in self._graph.inputs.items():
+            if not self._context.set_input_shape(name, (count, *tensor.shape)):
+                raise failure(self._trt, f"set {name!r} to {(count, *tensor.shape)}")
+        for name, tensor in self._graph.outputs.items():
+            shape = tuple(self._context.get_tensor_shape(name))
+            if shape != (count, *tensor.shape):
+                raise BackendError(
+                    f"the engine gives {name!r} the shape {shape}, not {(count, *tensor.shape)}"
+                )
+
+    def _enqueue(self, count: int) -> None:
+        for name in self._graph.inputs:
+            self._device.upload(self._addresses[name], self._pinned[name][:count], self._stream)
+        if not self._context.execute_async_v3(self._stream):
+            raise failure(self._trt, "run the engine")
+        for name in self._graph.outputs:
+            self._device.download(self._pinned[name][:count], self._addresses[name], self._stream)
+
+    def _drop_replay(self) -> None:
+        replay, self._replay = self._replay, None
+        if replay is not None:
+            replay.destroy()
