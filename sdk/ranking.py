@@ -1,0 +1,115 @@
+"""A search: shortlist by vector and by words, check geometry, expand the query, fuse the scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdk import geometry
+from sdk.extractor import QueryFeatures
+from sdk.geometry import Fit
+from sdk.local import LocalCoder, unit_rows
+from sdk.metadata import Filter
+from sdk.store.base import Record, Store
+
+CHECKED = 100  # by vector and words together
+CHECKED_BY_WORDS = 20  # by words alone, for an object that the vector misses in clutter
+_HEAD = 200
+
+# Evidence is added to the cosine. Inliers count by their logarithm: 20 say much more than 5,
+# and 400 only a little more than 100.
+_WORD_WEIGHT = 20.0
+_MOST_FROM_WORDS = 0.5
+_CHANCE_INLIERS = 4
+_INLIER_WEIGHT = 0.15
+_VERIFIED = 0.3
+
+_EXPANSION = 5  # best hits that join the query
+_NEIGHBOURS = 3  # that smooth each vector of the head
+_SHARPNESS = 3  # a weight is a similarity to this power
+
+
+@dataclass(frozen=True)
+class Ranked:
+    record: Record
+    score: float
+    similarity: float
+    fit: Fit | None
+
+
+def rank(
+    store: Store,
+    query: QueryFeatures,
+    coder: LocalCoder,
+    k: int,
+    where: Filter,
+    *,
+    verify: bool,
+    map_: Callable[..., Iterable[Fit | None]] = map,
+) -> list[Ranked]:
+    """The `k` best, in an order that does not depend on `k`."""
+    with store.reading(where) as reader:
+        nearest = reader.nearest(query.vector, max(k, _HEAD))
+        if not len(nearest):
+            return []
+        words = reader.by_words(query.bag, _HEAD)
+        head = np.union1d(nearest[:_HEAD], np.fromiter(words, np.int64))
+        vectors = reader.vectors(head)
+        evidence = np.array([words.get(row, 0.0) for row in head.tolist()])
+        evidence = np.minimum(_WORD_WEIGHT * evidence, _MOST_FROM_WORDS)
+        best = head[np.argsort(-(vectors @ query.vector + evidence), kind="stable")[:CHECKED]]
+        checked = dict.fromkeys([*best.tolist(), *list(words)[:CHECKED_BY_WORDS]] if verify else [])
+        packed = {row: reader.local(row) for row in checked}
+
+    # The slow part runs with the store released, so that other threads can use it.
+    def check(row: int) -> Fit | None:
+        stored = coder.unpack(*packed[row])
+        fits = [geometry.check(stored, view, coder.kind.rules) for view in query.views]
+        return max(filter(None, fits), key=lambda fit: (fit.verified, fit.inliers), default=None)
+
+    fits = {row: fit for row, fit in zip(packed, map_(check, packed), strict=True) if fit}
+    evidence += [_geometric_evidence(fits.get(row)) for row in head.tolist()]
+    expanded, smoothed = _expand(query.vector, vectors, evidence)
+
+    with store.reading(where) as reader:
+        rows = reader.present(
+            np.concatenate([head, nearest, reader.nearest(expanded, k + len(head))])
+        )
+        if not len(rows):
+            return []
+        vectors = reader.vectors(rows)
+        similarity, widened = vectors @ query.vector, vectors @ expanded
+        bonus = np.zeros(len(rows))
+        _, here, in_head = np.intersect1d(rows, head, return_indices=True)
+        widened[here], bonus[here] = smoothed[in_head] @ expanded, evidence[in_head]
+        # Expansion only ever raises a score, so an image's own copy stays first.
+        scores = np.maximum(similarity, widened) + bonus
+        ranked = []
+        for place in np.argsort(-scores, kind="stable")[:k]:
+            row = int(rows[place])
+            score, cosine = float(scores[place]), float(similarity[place])
+            ranked.append(Ranked(reader.record(row), score, cosine, fits.get(row)))
+        return ranked
+
+
+def _geometric_evidence(fit: Fit | None) -> float:
+    if fit is None:
+        return 0.0
+    beyond_chance = max(fit.inliers - _CHANCE_INLIERS, 0)
+    return _INLIER_WEIGHT * float(np.log1p(beyond_chance / 2)) + _VERIFIED * fit.verified
+
+
+def _expand(
+    query: np.ndarray, vectors: np.ndarray, evidence: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The query joined by its best hits, and each vector joined by its nearest in the head."""
+    among = vectors @ vectors.T
+    np.fill_diagonal(among, -1)
+    nearest = np.argsort(-among, axis=1, kind="stable")[:, :_NEIGHBOURS]
+    weights = np.take_along_axis(among, nearest, axis=1).clip(0) ** _SHARPNESS
+    smoothed = unit_rows(vectors + np.einsum("nk,nkd->nd", weights, vectors[nearest]))
+    scores = vectors @ query + evidence
+    best = np.argsort(-scores, kind="stable")[:_EXPANSION]
+    return unit_rows(query + scores[best].clip(0, 1) ** _SHARPNESS @ smoothed[best]), smoothed

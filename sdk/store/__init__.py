@@ -1,0 +1,1 @@
+"""Stores: where images, features and metadata are kept, behind one protocol."""
