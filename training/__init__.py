@@ -1,0 +1,1 @@
+"""PyTorch models, losses and data readers, and the loop that trains them."""

@@ -1,0 +1,51 @@
+"""Training settings, read from TOML. An unknown key or a value out of range is an error."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+
+from sdk.errors import InputError
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+PositiveCount = Annotated[int, msgspec.Meta(ge=1)]
+Weight = Annotated[float, msgspec.Meta(ge=0)]
+Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class LoopConfig(Settings, frozen=True):
+    steps: PositiveCount = 500
+    batch: PositiveCount = 8  # per process
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: Weight = 1e-3
+    weight_decay: Weight = 0.0
+    warmup_steps: Count = 20
+    clip_norm: Annotated[float, msgspec.Meta(gt=0)] = 10.0
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    validate_every: PositiveCount = 100
+    checkpoint_every: PositiveCount = 25
+    workers: Count = 0  # processes that prepare batches
+    seed: Count = 0
+
+
+Config = TypeVar("Config", bound=Settings)
+
+
+def read_config(kind: type[Config], *files: Path) -> Config:
+    """Each file overrides the keys that it names in those before it."""
+    tables: dict[str, dict[str, object]] = {}
+    for file in files:
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+            for name, table in msgspec.toml.decode(text, type=dict[str, dict]).items():
+                tables[name] = tables.get(name, {}) | table
+            config = msgspec.convert(tables, kind)
+        except (OSError, UnicodeError, msgspec.MsgspecError) as error:
+            raise InputError(f"{file}: {error}; see the settings in docs/training.md") from error
+    return config

@@ -1,0 +1,66 @@
+"""Training views: a photo turned, tilted, relit and set in clutter, with the transform known."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+_CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], np.float32)
+
+
+def view_pair(
+    photo: np.ndarray, clutter: np.ndarray, side: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """A catalogue-like and a snapshot-like view, (2, side, side, 3), and their homographies.
+
+    A homography maps the photo's unit square into the view's. The two views differ by at most
+    45 degrees, since a search with these features tries all four quarter turns.
+    """
+    turn = 90.0 * rng.choice(4, p=[0.7, 0.1, 0.1, 0.1])
+    catalogue = _homography(rng, turn, scale=rng.uniform(0.9, 1.2), distortion=0.3)
+    angle = turn + rng.triangular(-45, 0, 45)
+    snapshot = _homography(rng, angle, scale=rng.uniform(0.5, 1.2), distortion=1.0)
+    paper = np.full_like(clutter, 255)
+    views = [
+        _relight(_paste(photo, catalogue, paper, side), rng, strength=0.3),
+        _relight(_paste(photo, snapshot, clutter, side), rng, strength=1.0),
+    ]
+    return np.stack(views), np.stack([catalogue, snapshot]).astype(np.float32)
+
+
+def _homography(
+    rng: np.random.Generator, degrees: float, scale: float, distortion: float
+) -> np.ndarray:
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    stretch = np.exp(rng.uniform(-0.3, 0.3) * distortion)  # photos are squashed to a square
+    corners = (_CORNERS - 0.5 + rng.uniform(-0.1, 0.1, (4, 2)) * distortion) * scale
+    corners = corners @ np.array([[cos, sin], [-sin, cos]]) * (stretch, 1 / stretch)
+    corners += 0.5 + rng.uniform(-0.15, 0.15, 2) * distortion
+    return cv2.getPerspectiveTransform(_CORNERS, corners.astype(np.float32))
+
+
+def _paste(photo: np.ndarray, homography: np.ndarray, ground: np.ndarray, side: int) -> np.ndarray:
+    to_pixels = np.array([[side, 0, -0.5], [0, side, -0.5], [0, 0, 1]])
+    source, view = (
+        cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA) for image in (photo, ground)
+    )
+    warp = to_pixels @ homography @ np.linalg.inv(to_pixels)
+    cv2.warpPerspective(source, warp, (side, side), view, borderMode=cv2.BORDER_TRANSPARENT)
+    return view
+
+
+def _relight(view: np.ndarray, rng: np.random.Generator, strength: float) -> np.ndarray:
+    def around_one(spread: float, shape: tuple[int, ...] = ()) -> np.ndarray:
+        return np.exp(rng.uniform(-spread, spread, shape) * strength).astype(np.float32)
+
+    size = view.shape[1], view.shape[0]
+    x = (view.astype(np.float32) / 255) ** around_one(0.5)
+    grey = x.mean(axis=2, keepdims=True)
+    x = grey + (x - grey) * around_one(0.6)
+    x = (x - x.mean()) * around_one(0.4) + x.mean()
+    shade = cv2.resize(around_one(0.35, (3, 3)), size, interpolation=cv2.INTER_CUBIC)
+    glare = cv2.resize(rng.random((6, 6), np.float32) ** 12, size, interpolation=cv2.INTER_CUBIC)
+    x = x * shade[..., None] * around_one(0.15, (3,)) + glare[..., None] * strength * rng.random()
+    x = cv2.GaussianBlur(x, (0, 0), 0.1 + rng.random() * strength)
+    x = x + rng.standard_normal(x.shape, np.float32) * (0.02 * strength * rng.random())
+    return (x.clip(0, 1) * 255).astype(np.uint8)
