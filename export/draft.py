@@ -1,0 +1,98 @@
+"""A bundle being made or extended. Nothing reaches its folder until all of it has passed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from export.errors import ExportError
+from sdk.bundle import MANIFEST, Arrays, Bundle, Manifest, graph_file, sha256
+from sdk.files import write_atomically
+
+
+def npz(arrays: Arrays) -> bytes:
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+class Draft(Bundle):
+    """Reads like a bundle, with new files held in memory over those of `base`."""
+
+    def __init__(self, manifest: Manifest, base: Bundle | None = None) -> None:
+        self.manifest = copy.deepcopy(manifest)
+        self._base = base
+        self._new: dict[str, bytes] = {}
+
+    def put(self, name: str, data: bytes) -> None:
+        self._new[name] = data
+        self.manifest.files[name] = sha256(data)
+
+    def read(self, name: str) -> bytes:
+        return self._base.read(name) if self._base and name not in self._new else self._new[name]
+
+    def publish(self, folder: Path) -> Bundle:
+        """Killed at any moment, this leaves no bundle, the old one or the new one, each whole."""
+        if self._base is not None and self._base.path != folder:
+            self._new = {name: self.read(name) for name in self.manifest.files}
+        if folder.exists():
+            if self._new:
+                self._withdraw_old_files(folder)
+                self._write(folder)
+        else:
+            staging = _beside(folder, "partial")
+            shutil.rmtree(staging, ignore_errors=True)  # a killed export's
+            try:
+                self._write(staging)
+                staging.rename(folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+        return Bundle(folder)
+
+    def _write(self, folder: Path) -> None:
+        for name, data in self._new.items():
+            write_atomically(folder / name, data)
+        write_atomically(folder / MANIFEST, self.manifest.to_json())
+
+    def _withdraw_old_files(self, folder: Path) -> None:
+        """A manifest must never list a file while that is being replaced."""
+        for leftover in folder.glob(".*.partial"):
+            leftover.unlink()
+        if self._base is None or self._base.path != folder:
+            (folder / MANIFEST).unlink(missing_ok=True)
+            for name in self._ours(folder):
+                (folder / name).unlink()
+            return
+        reduced = copy.deepcopy(self._base.manifest)
+        for name, graph in reduced.graphs.items():
+            for variant in [v for v in graph.variants if graph_file(name, v) in self._new]:
+                del graph.variants[variant], reduced.files[graph_file(name, variant)]
+        write_atomically(folder / MANIFEST, reduced.to_json())
+
+    def _ours(self, folder: Path) -> list[str]:
+        return [
+            path.name for graph in self.manifest.graphs for path in folder.glob(f"{graph}.*.onnx")
+        ]
+
+
+def _beside(folder: Path, suffix: str) -> Path:
+    return folder.with_name(f".{folder.name}.{suffix}")
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """One export at a time for a folder. It also shows, before any work, that it can be written."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = folder / ".lock" if folder.is_dir() else _beside(folder, "lock")
+        with filelock.FileLock(lock):
+            yield
+    except OSError as error:
+        raise ExportError(f"cannot write {folder} ({error}); choose another --out") from error

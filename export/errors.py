@@ -1,0 +1,5 @@
+from sdk.errors import Error
+
+
+class ExportError(Error):
+    """A graph or an engine was refused, or cannot be written."""

@@ -1,0 +1,157 @@
+"""Reading and rewriting ONNX graphs: what the precision passes have in common."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+PRODUCTS = ("Conv", "MatMul", "Gemm")
+FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A product of activations with constant weights."""
+
+    node: NodeProto
+    weight: np.ndarray
+    in_axis: int  # of the weight
+    out_axis: int
+
+    @property
+    def is_conv(self) -> bool:
+        return self.node.op_type == "Conv"
+
+
+def attribute(node: NodeProto, name: str, default: object = None) -> Any:
+    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def weight_axes(node: NodeProto) -> tuple[int, int]:
+    """The input-channel and output-channel axes of a product's weight."""
+    return (1, 0) if node.op_type == "Conv" or attribute(node, "transB") else (0, 1)
+
+
+def weight_layers(model: ModelProto) -> dict[str, Layer]:
+    """By the name of their output, in the order they run."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    return {
+        node.output[0]: Layer(
+            node, numpy_helper.to_array(constants[node.input[1]]), *weight_axes(node)
+        )
+        for node in model.graph.node
+        if node.op_type in PRODUCTS
+        and node.input[1] in constants
+        and attribute(node, "group", 1) == 1
+    }
+
+
+def layers_by_weight(model: ModelProto) -> dict[str, list[Layer]]:
+    """The levels of a pyramid share their weights, and so share a precision."""
+    groups = collections.defaultdict(list)
+    for layer in weight_layers(model).values():
+        groups[layer.node.input[1]].append(layer)
+    return dict(groups)
+
+
+def peak_along(array: np.ndarray, axis: int) -> np.ndarray:
+    return np.abs(array).max(tuple(a for a in range(array.ndim) if a != axis), keepdims=True)
+
+
+def shaped_along(values: np.ndarray, axis: int, dimensions: int) -> np.ndarray:
+    return values.reshape([-1 if a == axis else 1 for a in range(dimensions)])
+
+
+def _typed_values(model: ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    # Inference copies the model, and only small constants can decide a shape.
+    graph = model.graph
+    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= 64]
+    inputs = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+    for value in graph.input:
+        shape = [dim.dim_value or 1 for dim in value.type.tensor_type.shape.dim]
+        inputs.append(
+            helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape)
+        )
+    outline = helper.make_model(
+        helper.make_graph(graph.node, graph.name, inputs, [], small),
+        opset_imports=model.opset_import,
+    )
+    inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True).graph
+    return {value.name: value.type.tensor_type for value in (*inferred.input, *inferred.value_info)}
+
+
+def element_types(model: ModelProto) -> dict[str, int]:
+    return {name: tensor.elem_type for name, tensor in _typed_values(model).items()}
+
+
+def multiply_adds(model: ModelProto) -> dict[str, int]:
+    """The arithmetic of each product for one item, attention's included, by its output's name."""
+    values = _typed_values(model)
+
+    def shape(name: str) -> list[int]:
+        return [dim.dim_value for dim in values[name].shape.dim]
+
+    counts = {}
+    for node in model.graph.node:
+        if node.op_type in PRODUCTS:
+            depth = (
+                shape(node.input[1])[1:] if node.op_type == "Conv" else shape(node.input[0])[-1:]
+            )
+            counts[node.output[0]] = math.prod(shape(node.output[0]) + depth)
+            if not counts[node.output[0]] or not depth:
+                raise ValueError(f"the shape of {node.output[0]} cannot be inferred")
+    return counts
+
+
+class Rewrite:
+    """Builds a graph node by node from another, and keeps only the constants still in use."""
+
+    def __init__(self, source: ModelProto) -> None:
+        self.source = source
+        self.constants = {tensor.name: tensor for tensor in source.graph.initializer}
+        self.nodes: list[NodeProto] = []
+
+    def constant(self, name: str, array: np.ndarray) -> str:
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def array(self, name: str) -> np.ndarray:
+        return numpy_helper.to_array(self.constants[name])
+
+    def add(self, op: str, inputs: Iterable[str], output: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(op, list(inputs), [output], output, **attributes))
+        return output
+
+    def keep(self, node: NodeProto, inputs: Mapping[int, str] | None = None) -> NodeProto:
+        """Copy `node`, with other inputs at the given places."""
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        for index, name in (inputs or {}).items():
+            copy.input[index] = name
+        self.nodes.append(copy)
+        return copy
+
+    def finish(self) -> ModelProto:
+        old = self.source.graph
+        used = {name for node in self.nodes for name in node.input}
+        constants = [tensor for name, tensor in self.constants.items() if name in used]
+        graph = helper.make_graph(self.nodes, old.name, old.input, old.output, constants)
+        return helper.make_model(
+            graph,
+            opset_imports=self.source.opset_import,
+            ir_version=self.source.ir_version,
+            producer_name="embedx",
+        )
+
+
+def set_cast_target(node: NodeProto, old: int, new: int) -> None:
+    for found in node.attribute:
+        if node.op_type == "Cast" and found.name == "to" and found.i == old:
+            found.i = new

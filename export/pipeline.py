@@ -1,0 +1,148 @@
+"""`embedx export`: from a model or a bundle to a bundle with graphs and, on a GPU, engines."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from export.draft import Draft, exclusive
+from export.engine import Built, Target, build_engine
+from export.errors import ExportError
+from export.sources import Source
+from export.variants import Say, Variants
+from sdk.bundle import MANIFEST, Bundle
+from sdk.errors import BackendError, BundleError
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None  # None: whatever may be fastest here
+    calibration: Path | None = None
+    gpu: int = 0
+    replace: bool = False  # may another model's bundle be overwritten?
+
+
+@dataclass
+class Exported:
+    bundle: Bundle
+    engines: list[Built] = field(default_factory=list)
+    no_engine: str | None = None  # why none was built
+    refused: list[str] = field(default_factory=list)  # what was tried unasked, and failed
+
+
+def export(source: Source | Bundle, out: Path, options: Options, say: Say) -> Exported:
+    """Raises, and leaves `out` as it was, if the graph of a named precision is refused."""
+    out = out.expanduser().absolute()
+    target, no_engine = None, None
+    try:
+        target = Target.find(options.gpu)
+    except BackendError as error:
+        no_engine = str(error)
+    precisions = [options.precision] if options.precision else ["fp16", "int8"] if target else []
+
+    with exclusive(out):
+        draft, is_new = _draft(source, out, options, say)
+        refused = []
+        for graph, spec in draft.manifest.graphs.items():
+            variants = Variants(draft, graph, options.calibration, say)
+            # The CPU's graph comes whatever was asked for, so that the fallback is always fast.
+            wants_cpu = is_new or options.calibration or options.precision in (None, "int8")
+            for variant in [*precisions, "int8-cpu"] if wants_cpu else precisions:
+                recalibrate = options.calibration and variant.startswith("int8")
+                if variant in spec.variants and not recalibrate:
+                    continue
+                try:
+                    variants.add(variant)
+                except ExportError as error:
+                    if variant == options.precision:
+                        raise
+                    refused.append(str(error))
+        result = Exported(draft.publish(out), no_engine=no_engine, refused=refused)
+        if target is not None:
+            _add_engines(result, precisions, target, options, say)
+    return result
+
+
+def _draft(source: Source | Bundle, out: Path, options: Options, say: Say) -> tuple[Draft, bool]:
+    """The bundle to extend, and whether it has just been made."""
+    identity = source.manifest if isinstance(source, Bundle) else source
+    existing = None
+    with contextlib.suppress(BundleError):
+        existing = Bundle(out)
+    if existing is not None and existing.manifest.fingerprint != identity.fingerprint:
+        if not options.replace:
+            raise ExportError(
+                f"{out} holds another model, {existing.manifest.name}, which stores may need; "
+                "choose another --out, or pass --replace"
+            )
+    elif existing is not None and _is_whole(existing):
+        return Draft(existing.manifest, existing), False
+    if existing is None and out.exists() and not _is_free(out):
+        raise ExportError(f"{out} exists and is not a bundle; choose a new or empty folder")
+
+    if isinstance(source, Bundle):
+        source.check()
+        return Draft(source.manifest, source), False
+    from export.from_torch import new_bundle
+
+    say(f"{source.name}: converting from PyTorch")
+    draft, graphs = new_bundle(source)
+    for graph, model in graphs.items():
+        Variants(draft, graph, None, say).admit("fp32", model)
+    return draft, True
+
+
+def _is_whole(bundle: Bundle) -> bool:
+    try:
+        bundle.check()
+    except BundleError:
+        return False
+    return True
+
+
+def _is_free(folder: Path) -> bool:
+    """Empty, or holding nothing but the remains of a bundle."""
+    if not folder.is_dir():
+        return False
+    names = {path.name for path in folder.glob("[!.]*")}
+    ours = {n for n in names if n.endswith((".onnx", ".npz")) and n.count(".") == 2}
+    return not names or (
+        any(name.endswith(".reference.npz") for name in ours)
+        and names - ours <= {MANIFEST, "engines"}
+    )
+
+
+def _add_engines(
+    result: Exported, precisions: list[str], target: Target, options: Options, say: Say
+) -> None:
+    for graph, spec in result.bundle.manifest.graphs.items():
+        for precision in [p for p in precisions if p in spec.variants]:
+            try:
+                result.engines.append(_proven_engine(result, graph, precision, target, say))
+            except ExportError as error:
+                if options.precision:
+                    raise
+                result.refused.append(str(error))
+    if not result.engines:
+        result.no_engine = "each was refused; try --precision fp32"
+
+
+def _proven_engine(result: Exported, graph: str, precision: str, target: Target, say: Say) -> Built:
+    """If the engine is wrong, try once more with the sensitive layers in FP32."""
+    faults = []
+    for variant in [precision] if precision == "fp32" else [precision, f"{precision}-safe"]:
+        if variant != precision:
+            draft = Draft(result.bundle.manifest, result.bundle)
+            Variants(draft, graph, None, say).add(variant)
+            result.bundle = draft.publish(result.bundle.path)
+        say(f"{result.bundle.manifest.name}: building the {variant} engine on {target.gpu.name}")
+        try:
+            return build_engine(result.bundle, graph, variant, target)
+        except BackendError as error:
+            faults.append(f"{variant}: {error}")
+            say(faults[-1])
+    raise ExportError(
+        f"the {precision} engine is refused ({'; '.join(faults)}); "
+        f"the graphs in {result.bundle.path} still serve through onnxruntime"
+    )

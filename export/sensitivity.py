@@ -1,0 +1,88 @@
+"""Which layers can bear INT8. Decided on the calibration photos alone, never on the gate's."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from onnx import ModelProto
+from tqdm import tqdm
+
+from export.graphs import layers_by_weight, multiply_adds
+from export.int8 import quantise
+from export.ranges import layer_channels
+from export.smoothing import smooth
+from sdk.backends.onnx_runtime import OnnxRuntime
+from sdk.bundle import Arrays, Graph
+from sdk.gate import LIMITS, compare
+from sdk.machine import thread_budget
+
+LEAST_SHARE = 0.5
+# Well inside the gate's allowance, since photos that were not calibrated on fare worse.
+_BUDGET = (1 - LIMITS["int8"].mean) * 0.55
+_STRENGTHS = (0.5, 0.65, 0.8)
+_TRIAL_ITEMS = 6
+_LAYER_TRIAL_ITEMS = 2
+_NARROWEST = 32  # input channels; fewer gain nothing from INT8
+_SMALLEST_SHARE = 2e-4
+
+
+@dataclass(frozen=True)
+class Quantised:
+    model: ModelProto
+    share: float  # of all multiply-adds, attention's included, that are in INT8
+    float_layers: int
+
+
+def run_on_cpu(model: ModelProto, graph: Graph, inputs: Arrays) -> Arrays:
+    return OnnxRuntime(model.SerializeToString, graph, thread_budget()).run(inputs)
+
+
+def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bool) -> Quantised:
+    """Smooth outliers, then leave in float the layers that cost most accuracy for their size."""
+    counts, groups = multiply_adds(model), layers_by_weight(model)
+    shares = {
+        weight: sum(counts[layer.node.output[0]] for layer in layers) / sum(counts.values())
+        for weight, layers in groups.items()
+    }
+    candidates = [
+        weight
+        for weight, (layer, *_) in groups.items()
+        if layer.weight.shape[layer.in_axis] >= _NARROWEST and shares[weight] >= _SMALLEST_SHARE
+    ]
+    measured = layer_channels(model, calibration)
+    trial = {name: x[:: -(-len(x) // _TRIAL_ITEMS)] for name, x in calibration.items()}
+    expected = run_on_cpu(model, graph, trial)
+
+    def error(candidate: ModelProto, items: int = _TRIAL_ITEMS) -> float:
+        actual = run_on_cpu(candidate, graph, {name: x[:items] for name, x in trial.items()})
+        wanted = {name: x[:items] for name, x in expected.items()}
+        return 1 - min(compare(graph, wanted, actual).mean.values())
+
+    errors = {
+        strength: error(quantise(*smooth(model, measured, strength), candidates, for_cpu=for_cpu))
+        for strength in _STRENGTHS
+    }
+    smoothed, channels = smooth(model, measured, min(errors, key=errors.__getitem__))
+
+    def with_int8(weights: Collection[str]) -> ModelProto:
+        return quantise(smoothed, channels, weights, for_cpu=for_cpu)
+
+    if min(errors.values()) > _BUDGET:
+        harm = {
+            weight: error(with_int8([weight]), _LAYER_TRIAL_ITEMS) / shares[weight]
+            for weight in tqdm(candidates, "measuring each layer", leave=False, disable=None)
+        }
+        candidates.sort(key=harm.__getitem__)
+        reached = list(itertools.accumulate(shares[weight] for weight in candidates))
+        fewest = bisect.bisect_right(reached, LEAST_SHARE) + 1
+        more = bisect.bisect_left(
+            range(fewest + 1, len(candidates)),
+            True,
+            key=lambda count: error(with_int8(candidates[:count])) > _BUDGET,
+        )
+        candidates = candidates[: fewest + more]
+    share = sum(shares[weight] for weight in candidates)
+    return Quantised(with_int8(candidates), share, len(groups) - len(candidates))
