@@ -1,0 +1,61 @@
+"""The default network's speed against PyTorch FP32, in one run: `python -m benchmarks.network`."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.peer import transformers_dinov2
+from export.from_torch import load_network
+from export.sources import Source
+from sdk.backends.select import Request, open_backend
+from sdk.bundle import find_bundle
+from sdk.extractor import GRAPH
+from sdk.machine import thread_budget
+from sdk.retriever import DEFAULT_MODEL, TASK
+
+
+def median_milliseconds(
+    contenders: dict[str, Callable[[], object]], rounds: int = 12, repeats: int = 5
+) -> dict[str, float]:
+    """They take turns, so that a noisy machine slows all alike. Each turn starts with a warm-up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            run()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                run()
+                times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(values) for name, values in times.items()}
+
+
+def main() -> None:
+    torch.set_num_threads(thread_budget())
+    bundle = find_bundle(DEFAULT_MODEL, TASK)
+    backend, info = open_backend(bundle, GRAPH, Request())
+    image = bundle.reference(GRAPH)[0]["image"][:1]
+    network, backbone = (
+        load_network(Source.shipped(DEFAULT_MODEL).checkpoint),
+        transformers_dinov2(),
+    )
+    tensor = torch.tensor(image)
+    pixels = network.model.normalise(tensor)
+    ours = f"{info.name} on {info.device} in {info.precision}"
+    with torch.inference_mode():
+        times = median_milliseconds(
+            {
+                "PyTorch FP32, the same network": lambda: network(tensor),
+                "transformers FP32, backbone alone": lambda: backbone(pixels),
+                ours: lambda: backend.run({"image": image}),
+            }
+        )
+    for name, milliseconds in times.items():
+        print(f"{name:36} {milliseconds:6.1f} ms  {milliseconds / times[ours]:.2f} x")
+
+
+if __name__ == "__main__":
+    main()
