@@ -1,0 +1,93 @@
+import os
+import shutil
+import subprocess
+
+import hypothesis
+import pytest
+
+from sdk import BackendError, Retriever
+from sdk.backends.driver import find_gpu
+from sdk.bundle import find_bundle
+from sdk.retriever import DEFAULT_MODEL, TASK
+from tests.helpers import ROOT, embedx, sample
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("quick")
+
+CATALOGUE = ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "camera.png"]
+
+
+def gpu_fault():
+    try:
+        find_gpu()
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (fault := gpu_fault()):
+        pytest.skip(f"needs a GPU ({fault})")
+
+
+@pytest.fixture
+def no_gpu():
+    if not gpu_fault():
+        pytest.skip("needs a machine with no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """No test touches the user's own bundles."""
+    folder = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EMBEDX_HOME", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def exported(home):
+    """Every shipped model, exported as a user would."""
+    return embedx("export", "--precision", "fp16")
+
+
+@pytest.fixture(scope="session")
+def bundle(exported):
+    return find_bundle(DEFAULT_MODEL, TASK)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for name in CATALOGUE:
+        sample(name, 320).save(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def catalogue(bundle, photos, tmp_path_factory):
+    """A store of `photos`, for reading only."""
+    path = tmp_path_factory.mktemp("catalogue") / "catalogue.db"
+    metadata = {photos / name: {"name": name, "shelf": i % 2} for i, name in enumerate(CATALOGUE)}
+    with Retriever(path) as retriever:
+        retriever.add(photos, metadata)
+    return path
+
+
+@pytest.fixture
+def retriever(bundle, tmp_path):
+    with Retriever(tmp_path / "store.db") as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def standin_driver(tmp_path_factory):
+    """The environment in which a new process finds the stand-in driver, and two GPUs."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++ to compile the stand-in driver")
+    folder = tmp_path_factory.mktemp("driver")
+    source, library = ROOT / "tests/standins/libcuda.cpp", folder / "libcuda.so.1"
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
+    subprocess.run(["g++", *flags, source, "-o", library, "-ldl"], check=True)
+    paths = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
+    return {"LD_LIBRARY_PATH": os.pathsep.join(paths)}

@@ -1,0 +1,113 @@
+"""Pictures, tiny models and subprocesses for the tests."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import pytest
+from click.testing import CliRunner
+from onnx import numpy_helper
+from PIL import Image
+
+from embedx.cli import main
+from export.draft import Draft, npz
+from export.samples import sample_path
+from export.sensitivity import run_on_cpu
+from export.variants import Variants
+from sdk.bundle import Graph, Manifest, Tensor, reference_file
+
+ROOT = Path(__file__).parent.parent
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs the {name} data set in ../shared/data")
+    return path
+
+
+@functools.cache
+def _sample(name, side):
+    image = Image.open(sample_path(name)).convert("RGB")
+    image.thumbnail((side, side))
+    return image
+
+
+def sample(name, side=256):
+    return _sample(name, side).copy()
+
+
+def embedx(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def python(*arguments, env=None, cwd=ROOT, status=0):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def onnx_model(text, opset=18, **constants):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in constants.items())
+    return model
+
+
+def tiny_network():
+    """uint8 in, unit vectors out, with two products and a norm between them."""
+    rng = np.random.default_rng(0)
+    return onnx_model(
+        """tiny (uint8[N, 8, 8, 3] image) => (float[N, 32] vector) {
+            pixels = Cast <to = 1> (image)
+            flat = Flatten (pixels)
+            centred = Sub (flat, middle)
+            hidden = MatMul (centred, first)
+            normed = LayerNormalization (hidden, gain)
+            raw = MatMul (normed, second)
+            length = ReduceL2 (raw, last)
+            vector = Div (raw, length)
+        }""",
+        middle=np.float32(128),
+        first=rng.normal(0, 0.02, (192, 64)).astype(np.float32),
+        gain=np.ones(64, np.float32),
+        second=rng.normal(0, 0.1, (64, 32)).astype(np.float32),
+        last=np.array([1]),
+    )
+
+
+def tiny_graph():
+    return Graph({"image": Tensor("uint8", (8, 8, 3))}, {"vector": Tensor("float32", (32,))}, {}, 4)
+
+
+def tiny_images(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, 8, 8, 3), np.uint8)
+
+
+def tiny_draft(fingerprint="f" * 64):
+    """A bundle of `tiny_network` in FP32, for what does not depend on the model."""
+    model, graph, inputs = tiny_network(), tiny_graph(), {"image": tiny_images(6)}
+    settings = {"working_side": 64, "image_side": 8}
+    draft = Draft(Manifest("tiny", 1, "test", fingerprint, "none", settings, {"net": graph}, {}))
+    draft.put(reference_file("net"), npz(inputs | run_on_cpu(model, graph, inputs)))
+    Variants(draft, "net", None, print).admit("fp32", model)
+    return draft
+
+
+def tiny_bundle(folder, *variants):
+    draft = tiny_draft()
+    for variant in variants:
+        Variants(draft, "net", None, print).add(variant)
+    return draft.publish(folder)
