@@ -18,7 +18,7 @@ from sdk.backends.device import BindingsDevice, open_device
 from sdk.backends.driver import Gpu, find_gpu
 from sdk.backends.engine_files import engine_files
 from sdk.backends.select import Request, open_backend
-from sdk.backends.trt_library import NotInstalledError, import_tensorrt, logger_for, version_of
+from sdk.backends.trt_library import NotInstalledError, import_tensorrt, start_runtime, version_of
 from sdk.bundle import Bundle
 from sdk.machine import home, thread_budget
 
@@ -82,7 +82,7 @@ def tensorrt() -> Iterator[Finding]:
     if _gpu() is None:
         yield _finding("tensorrt", "absent", f"{version_of(trt)} is installed, but has no GPU")
         return
-    trt.Runtime(logger_for(trt))
+    start_runtime(trt)
     yield _finding("tensorrt", "ok", version_of(trt))
 
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +42,7 @@ def build_plan(
 
     config = builder.create_builder_config()
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    config.clear_flag(trt.BuilderFlag.TF32)  # what the graph keeps in FP32 needs all its bits
     profile = builder.create_optimization_profile()
     for name, tensor in graph.inputs.items():
         # Tuned for one item, since a query's latency matters more than the rate of indexing.
@@ -51,9 +56,8 @@ def build_plan(
 
     with tqdm(desc="building", unit=" steps", leave=False, disable=None) as bar:
         config.progress_monitor = monitor = _monitor(trt, bar)
-        plan = builder.build_serialized_network(network, config)
-    if monitor.interrupted:
-        raise KeyboardInterrupt
+        with _deferring_interrupts(monitor):
+            plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise failure(trt, "build the engine")
     if timing_cache and cache is not None:
@@ -68,6 +72,21 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
         if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
             return cache
     return None
+
+
+@contextlib.contextmanager
+def _deferring_interrupts(monitor: Any) -> Iterator[None]:
+    """TensorRT swallows what its callbacks raise, so Ctrl-C has to go through the monitor."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, lambda *_: setattr(monitor, "interrupted", True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if monitor.interrupted:
+        raise KeyboardInterrupt
 
 
 def _monitor(trt: Any, bar: tqdm) -> Any:
@@ -87,10 +106,7 @@ def _monitor(trt: Any, bar: tqdm) -> Any:
             self._show(phase_name, 0)
 
         def _show(self, phase: str, steps: int) -> None:
-            try:
-                bar.set_postfix_str(phase, refresh=False)
-                bar.update(steps)
-            except KeyboardInterrupt:  # TensorRT would swallow it
-                self.interrupted = True
+            bar.set_postfix_str(phase, refresh=False)
+            bar.update(steps)
 
     return Monitor()

@@ -65,6 +65,13 @@ class _Lint:
             yield "TensorRT takes uint8 only into a Cast"
         if node.op_type == "Resize" and attribute(node, "antialias"):
             yield "TensorRT has no antialiasing"
+        takes_axes = node.op_type.startswith("Reduce") or node.op_type in ("Squeeze", "Unsqueeze")
+        if takes_axes and not all(name in self.constants for name in node.input[1:]):
+            yield "its axes must be constant"
+        if node.op_type in ("LayerNormalization", "MaxPool") and any(node.output[1:]):
+            yield "TensorRT gives only its first output"
+        if node.op_type == "TopK" and not attribute(node, "sorted", 1):
+            yield "TensorRT always sorts"
         if node.op_type == "TopK" and not (
             node.input[1] in self.constants and self._array(node.input[1]).item() <= LARGEST_TOP_K
         ):

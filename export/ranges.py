@@ -25,7 +25,8 @@ class Channels:
 def tensor_peaks(model: ModelProto, inputs: Arrays) -> dict[str, float]:
     """The largest magnitude in each FP32 activation."""
     types = element_types(model)
-    names = [name for node in model.graph.node for name in node.output if types.get(name) == FLOAT]
+    names = [*inputs, *(name for node in model.graph.node for name in node.output)]
+    names = [name for name in names if types.get(name) == FLOAT]
     peaks = np.max(
         [[np.abs(x).max() for x in run] for run in _observe(model, inputs, names)], axis=0
     )

@@ -78,7 +78,9 @@ class VisionTransformer(nn.Module):
         for number, block in enumerate(self.blocks, 1):
             x = block(x, class_token_only=number == len(self.blocks))
             if number in self.taps:
-                shallow.append(F.layer_norm(x[:, 1:], x.shape[-1:], eps=1e-6))
+                # Spelled out, since TensorRT 10.3 is not known to take a norm with no bias.
+                gain, bias = torch.ones_like(self.norm.weight), torch.zeros_like(self.norm.bias)
+                shallow.append(F.layer_norm(x[:, 1:], x.shape[-1:], gain, bias, eps=1e-6))
         return torch.cat(shallow, dim=-1), self.norm(x[:, 0])
 
 

@@ -39,7 +39,7 @@ class Device(Protocol):
         """Record what `enqueue` puts on `stream`, without running it. None if that fails."""
 
     def close(self) -> None:
-        """Free memory and streams, and let go of the context."""
+        """Free memory and streams."""
 
 
 class Replay(Protocol):
@@ -66,17 +66,22 @@ def _check(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+@functools.cache
+def bindings_context(driver: Any, index: int) -> Any:
+    """Held until the process ends: its last release would reset it under TensorRT's own state."""
+    try:
+        _check(driver.cuInit(0))
+    except RuntimeError as error:
+        raise BackendError(f"cuda-bindings cannot use the driver: {error}") from error
+    return _check(driver.cuDevicePrimaryCtxRetain(_check(driver.cuDeviceGet(index))))
+
+
 class BindingsDevice:
     def __init__(self, index: int) -> None:
         from cuda.bindings import driver
 
         self._cu = driver
-        try:
-            _check(driver.cuInit(0))
-        except RuntimeError as error:
-            raise BackendError(f"cuda-bindings cannot use the driver: {error}") from error
-        self._device = _check(driver.cuDeviceGet(index))
-        self._context = _check(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._context = bindings_context(driver, index)
         self._owned = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -134,11 +139,8 @@ class BindingsDevice:
             _check(self._cu.cuGraphDestroy(graph))
 
     def close(self) -> None:
-        try:
-            with self.current():
-                self._owned.close()
-        finally:
-            _check(self._cu.cuDevicePrimaryCtxRelease(self._device))
+        with self.current():
+            self._owned.close()
 
 
 class _Graph:

@@ -54,11 +54,12 @@ def create_session(model: bytes, threads: int, gpu: int | None = None) -> Any:
             raise BackendError(BOTH_INSTALLED if both else "onnxruntime-gpu is not installed")
         if hasattr(ort, "preload_dlls"):
             ort.preload_dlls()
-        providers.insert(0, (CUDA_PROVIDER, {"device_id": gpu}))
+        providers.insert(0, (CUDA_PROVIDER, {"device_id": gpu, "use_tf32": 0}))
     try:
         session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
     except Exception as error:  # onnxruntime's errors share no base class
         raise BackendError(f"onnxruntime cannot load the graph: {error}") from error
+    session.disable_fallback()  # onnxruntime 1.20 ignores the argument
     if gpu is not None and CUDA_PROVIDER not in session.get_providers():
         raise BackendError(
             "onnxruntime could not start its CUDA provider; "

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 import warnings
 from dataclasses import dataclass
+
+import numpy as np
 
 from sdk.backends import driver
 from sdk.backends.base import Backend, BackendInfo
@@ -57,15 +60,20 @@ def open_backend(bundle: Bundle, graph: str, request: Request) -> tuple[Backend,
 
 
 def verify(backend: Backend, bundle: Bundle, graph: str, precision: str) -> None:
-    """Raise unless `backend` gives PyTorch's outputs, in a full batch and for one item alone."""
+    """Raise unless `backend` gives PyTorch's outputs, in full batches and for one item alone."""
     inputs, expected = bundle.reference(graph)
-    outputs = backend.run(inputs)
+    items = np.arange(len(next(iter(inputs.values()))))
+    calls = [items]
     if backend.batch_size > 1:
-        for _ in range(2):  # the second time is a CUDA graph's replay
-            alone = backend.run({name: array[:1] for name, array in inputs.items()})
-        for name, array in alone.items():
-            outputs[name][:1] = array
-    agreement = compare(bundle.manifest.graphs[graph], expected, outputs)
+        # Each shape twice with other data, since the second time is a CUDA graph's replay.
+        full = np.resize(items, math.lcm(len(items), backend.batch_size))
+        calls = [full, np.roll(full, 1), items[1:2], items[:1]]
+    runs = [backend.run({name: x[rows] for name, x in inputs.items()}) for rows in calls]
+    agreement = compare(
+        bundle.manifest.graphs[graph],
+        {name: x[np.concatenate(calls)] for name, x in expected.items()},
+        {name: np.concatenate([run[name] for run in runs]) for name in expected},
+    )
     if not agreement.passes(precision):
         raise BackendError(f"wrong outputs on this machine: {agreement.shortfall(precision)}")
 

@@ -68,6 +68,13 @@ def logger_for(trt: Any) -> Any:
     return Logger()
 
 
+def start_runtime(trt: Any) -> Any:
+    try:
+        return trt.Runtime(logger_for(trt))
+    except TypeError:  # how the bindings report a null pointer
+        raise failure(trt, "start its runtime") from None
+
+
 def failure(trt: Any, what: str) -> BackendError:
     """TensorRT returns None or False, and tells only its logger why."""
     errors = logger_for(trt).errors

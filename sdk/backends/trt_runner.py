@@ -14,7 +14,7 @@ import numpy as np
 
 from sdk.backends.base import count_items, empty_outputs
 from sdk.backends.device import Device, Replay
-from sdk.backends.trt_library import failure, logger_for
+from sdk.backends.trt_library import failure, start_runtime
 from sdk.bundle import Arrays, Graph
 from sdk.errors import BackendError
 
@@ -77,10 +77,7 @@ class _Engine:
 
     def load(self, plan: bytes, graph: Graph) -> None:
         with self.device.current():
-            try:
-                self._runtime = self.trt.Runtime(logger_for(self.trt))
-            except TypeError:  # how the bindings report a null pointer
-                raise failure(self.trt, "start its runtime") from None
+            self._runtime = start_runtime(self.trt)
             self._engine = self._runtime.deserialize_cuda_engine(plan)
             if self._engine is None:
                 raise failure(self.trt, "load the engine")
@@ -141,7 +138,8 @@ class _Lane:
         self._count = 0  # the batch size of the context's last run
         self._in_flight: slice | None = None
         self._replay: Replay | None = None
-        self._can_capture = True
+        # tensorrt-rtx compiles its best kernels while it runs; a capture would keep the first ones.
+        self._can_capture = trt.__name__ != "tensorrt_rtx"
 
     def bind(self, context: Any) -> None:
         self._context = context

@@ -59,7 +59,8 @@ def nothing_leaks():
     yield
     gc.collect()
     if _is_standin():
-        held = device.pycuda_context.cache_info().currsize
+        contexts = device.bindings_context, device.pycuda_context
+        held = sum(cached.cache_info().currsize for cached in contexts)
         assert _library().standin_live() == held, "memory, a stream, a graph or a context is left"
 
 

@@ -1,7 +1,9 @@
 """Building, proving and choosing engines."""
 
+import contextlib
 import json
 import shutil
+import signal
 import sys
 import warnings
 
@@ -157,6 +159,23 @@ def test_an_engine_that_goes_wrong_after_its_build_is_not_used(folder, trt, monk
     )
     info, (warning,) = chosen(folder)
     assert info.name == "onnxruntime" and "wrong outputs" in warning
+
+
+def test_an_engine_whose_replay_does_nothing_is_refused(folder, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr("sdk.backends.device._Graph.launch", lambda self: None)
+    assert "wrong outputs" in build(folder, status=1).stderr
+
+
+def test_ctrl_c_during_a_build_is_not_lost(folder, trt):
+    def swallowing(model):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return model
+
+    trt.spoil = swallowing
+    assert "Aborted" in build(folder, status=1).stderr
+    assert len(trt.builds) == 1 and not list(folder.glob("engines/*"))
 
 
 def test_an_old_tensorrt_gets_a_message_and_onnxruntime(folder, trt, monkeypatch):

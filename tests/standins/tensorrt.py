@@ -29,6 +29,7 @@ _NUMPY = {"FLOAT": np.float32, "HALF": np.float16, "INT32": np.int32, "UINT8": n
 DataType = enum.Enum("DataType", list(_NUMPY))
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorFormat = enum.Enum("TensorFormat", "LINEAR CHW4")
+BuilderFlag = enum.Enum("BuilderFlag", "TF32")
 MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE")
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 1})
 
@@ -146,6 +147,9 @@ class ITimingCache:
 
 class IBuilderConfig:
     progress_monitor = None
+
+    def clear_flag(self, flag):
+        self._cleared = flag
 
     def set_memory_pool_limit(self, pool, pool_size):
         self._workspace = pool_size
