@@ -111,3 +111,9 @@ def tiny_bundle(folder, *variants):
     for variant in variants:
         Variants(draft, "net", None, print).add(variant)
     return draft.publish(folder)
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()

@@ -1,0 +1,71 @@
+import json
+import shutil
+
+import pytest
+
+from sdk import Retriever
+from sdk.bundle import Bundle
+from tests.helpers import embedx, python, sample
+
+
+def test_the_demo_finds_the_motorcycle(bundle, tmp_path):
+    hits = json.loads(embedx("demo", "--json", "--html", tmp_path / "demo.html").stdout)
+    assert hits[0]["id"].endswith("motorcycle_left.png")
+    assert [hit["verified"] for hit in hits] == [True, False, False]
+    assert (tmp_path / "demo.html").read_text().count("<polygon") == 1
+
+
+def test_index_sums_up_and_names_what_failed(bundle, tmp_path):
+    sample("coffee.png").save(tmp_path / "good.jpg")
+    (tmp_path / "empty\x1b[2J.jpg").touch()
+    result = embedx("index", tmp_path / "s.db", tmp_path)
+    assert result.stdout.startswith("1 added, 0 unchanged, 1 failed; 1 in ")
+    assert r"empty\x1b[2J.jpg: the file is empty" in result.stderr
+    again = json.loads(embedx("index", tmp_path / "s.db", tmp_path, "--json").stdout)
+    assert (again["added"], again["skipped"], again["total"]) == (0, 1, 1)
+
+
+def test_a_command_exports_a_missing_default_by_itself(bundle, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBEDX_HOME", str(tmp_path))
+    monkeypatch.setattr("export.sources.Source.shipped", lambda name: Bundle(bundle.path))
+    monkeypatch.setattr(Bundle, "revision", bundle.manifest.revision, raising=False)
+    result = embedx("index", tmp_path / "s.db", photos / "coffee.png")
+    assert "not exported yet" in result.stderr and result.stdout.startswith("1 added")
+
+
+def test_search_gives_a_table_or_json(catalogue, photos):
+    query = photos / "coffee.png"
+    header, first, _ = embedx("search", catalogue, query, "-k", 2).stdout.splitlines()
+    assert header.split() == ["score", "verified", "inliers", "id"]
+    assert first.split()[1::2] == ["yes", str(query)]
+    hits = json.loads(embedx("search", catalogue, query, "--where", "shelf=1", "--json").stdout)
+    assert [hit["metadata"]["shelf"] for hit in hits] == [1, 1]
+    assert {"id", "score", "metadata", "verified", "inliers", "outline"} <= set(hits[0])
+
+
+def test_users_text_stays_text_in_the_page(bundle, photos, tmp_path):
+    nasty = '"><script>alert(1)</script>'
+    moved = shutil.copy(photos / "chelsea.png", tmp_path)
+    with Retriever(tmp_path / "s.db") as retriever:
+        retriever.add([(nasty, sample("coffee.png")), moved], {nasty: {nasty: nasty}})
+    query = (tmp_path / "chelsea.png").rename(tmp_path / "<script>.png")
+    embedx("search", tmp_path / "s.db", query, "--html", tmp_path / "hits.html")
+    page = (tmp_path / "hits.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page
+    assert "its file cannot be read now" in page
+
+
+def test_a_mistyped_command_loses_nothing(catalogue, photos, tmp_path):
+    photo = shutil.copy(photos / "coffee.png", tmp_path)
+    embedx("search", catalogue, photo, "--html", photo, status=2)
+    embedx("search", tmp_path / "typo.db", photo, status=2)
+    assert "not an embedx store" in embedx("index", photo, photos, status=1).stderr
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [
+        (photos / "coffee.png").read_bytes()
+    ]
+
+
+@pytest.mark.parametrize("module, heavy", [("embedx.cli", "numpy"), ("sdk", "torch")])
+def test_imports_stay_light(module, heavy):
+    loaded = python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
+    assert heavy not in loaded and "export" not in loaded and "training" not in loaded

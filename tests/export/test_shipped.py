@@ -1,0 +1,68 @@
+"""Every shipped model, through the real export and NVIDIA's builder."""
+
+import sys
+
+import pytest
+
+from engines import RECIPES
+from export.builder import build_plan
+from sdk import BackendError
+from sdk.bundle import Bundle, graph_file, installed_path
+from tests.helpers import ROOT, embedx, onnx_model, python, tiny_bundle, tiny_graph
+
+
+def installed(name):
+    return Bundle(installed_path(name, RECIPES[name].revision))
+
+
+def test_with_no_gpu_export_writes_the_graphs_and_says_why_no_engine(no_gpu, exported):
+    assert exported.stdout.count("no TensorRT engine was built: no ") == len(RECIPES)
+    for name in RECIPES:
+        for graph in installed(name).manifest.graphs.values():
+            assert {"fp32", "fp16", "int8-cpu"} <= set(graph.variants)
+
+
+@pytest.mark.parametrize("precision, least", [("fp16", 0.999), ("int8", 0.99)])
+@pytest.mark.parametrize("name", RECIPES)
+def test_nvidias_builder_takes_every_graph(exported, name, precision, least):
+    trt = pytest.importorskip("tensorrt_rtx")
+    embedx("export", name, "--precision", precision)
+    bundle = installed(name)
+    for graph, spec in bundle.manifest.graphs.items():
+        figures = spec.variants[precision]
+        assert min(figures["gate"]["mean"].values()) >= least
+        assert precision == "fp16" or figures["int8_share"] > 0.5
+        model = bundle.read(graph_file(graph, precision))
+        assert len(build_plan(trt, model, spec, 1 << 30)) > len(model) / 4
+
+
+@pytest.mark.parametrize("variant", ["fp32", "fp16-safe", "int8-safe"])
+def test_nvidias_builder_takes_the_fallback_variants(tmp_path, variant):
+    trt = pytest.importorskip("tensorrt_rtx")
+    bundle = tiny_bundle(tmp_path / "bundle", "fp16-safe", "int8", "int8-safe")
+    assert build_plan(trt, bundle.read(graph_file("net", variant)), tiny_graph(), 1 << 30)
+
+
+def test_the_parsers_complaint_reaches_the_user():
+    trt = pytest.importorskip("tensorrt_rtx")
+    model = onnx_model("g (float[N, 2, 2] image) => (float[N] y) { y = Det (image) }")
+    with pytest.raises(BackendError, match=r"could not parse.*Det"):
+        build_plan(trt, model.SerializeToString(), tiny_graph(), 1 << 30)
+
+
+def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
+    for name in bundle.manifest.files:
+        data = bundle.read(name)
+        assert str(ROOT).encode() not in data and sys.prefix.encode() not in data
+
+
+def test_cached_weights_are_read_with_no_request(exported):
+    script = (
+        "import socket, huggingface_hub; huggingface_hub.hf_hub_download = socket.socket = None;"
+        "from engines.backbones import read_backbone; print(len(read_backbone('dinov2-small')))"
+    )
+    assert int(python("-c", script).stdout) > 80e6
+
+
+def test_the_shipped_weights_stay_small():
+    assert sum(path.stat().st_size for path in ROOT.glob("engines/*.safetensors")) <= 10e6

@@ -1,0 +1,100 @@
+import json
+import pickle
+
+import msgspec
+import pytest
+
+from sdk import Error, InputError
+from tests.helpers import python
+from tests.training.line import CONFIG, Line
+from training.checkpoint import Checkpoint
+from training.config import read_config
+from training.delg.config import DelgConfig
+from training.loop import train
+
+
+def slope(path):
+    return Checkpoint.load(path).arrays["slope"].item()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_the_loop_learns(tmp_path, optimizer, precision):
+    config = msgspec.structs.replace(CONFIG, optimizer=optimizer, precision=precision)
+    config = msgspec.structs.replace(config, learning_rate=0.3 if optimizer == "adamw" else 0.03)
+    trained = train(Line(), config, tmp_path)
+    assert trained.first["score"] == -2 and slope(trained.checkpoint) == pytest.approx(3, abs=0.1)
+
+
+def test_a_killed_run_resumes_to_the_very_result_of_an_unbroken_one(tmp_path):
+    python("-m", "tests.training.line", tmp_path / "killed", 30, status=-9)
+    resumed = Line()
+    train(resumed, CONFIG, tmp_path / "killed")
+    train(Line(), CONFIG, tmp_path / "whole")
+    assert len(resumed.seen) == 60 - 24
+    for name in ("history.json", "model.safetensors"):
+        assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_two_processes_share_gradients_and_not_batches(tmp_path):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    python(*launch, *loopback, "-m", "tests.training.line", tmp_path / "both", env=env)
+    first, second = (Checkpoint.load(tmp_path / f"both/rank{n}").notes["seen"] for n in (0, 1))
+    assert len(first) == len(second) == 60 and not set(first) & set(second)
+    train(Line(), CONFIG, tmp_path / "alone")
+    both, alone = (
+        json.loads((tmp_path / f"{n}/history.json").read_text()) for n in ("both", "alone")
+    )
+    assert both["losses"][0] == alone["losses"][0] and both["losses"][5] != alone["losses"][5]
+    assert slope(tmp_path / "both/model.safetensors") == pytest.approx(3, abs=0.1)
+
+
+def test_the_best_weights_are_kept_not_the_last(tmp_path, monkeypatch):
+    monkeypatch.setattr(Line, "validate", lambda self: {"score": -self.slope.item()})
+    assert slope(train(Line(), CONFIG, tmp_path).checkpoint) == 1
+
+
+def test_a_folder_of_another_run_is_not_overwritten(tmp_path):
+    train(Line(), CONFIG, tmp_path)
+    with pytest.raises(InputError, match="another data"):
+        train(Line(data="others"), CONFIG, tmp_path)
+    (tmp_path / "resume.safetensors").unlink()
+    with pytest.raises(InputError, match="already holds a trained model"):
+        train(Line(), CONFIG, tmp_path)
+
+
+def test_a_diverging_run_stops_with_the_remedy(tmp_path):
+    with pytest.raises(Error, match="lower the learning_rate"):
+        train(Line(), msgspec.structs.replace(CONFIG, learning_rate=1e30), tmp_path)
+
+
+def test_a_pickle_is_not_loaded_as_a_checkpoint(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (tmp_path / "model.pt").write_bytes(pickle.dumps(Planted()))
+    with pytest.raises(InputError, match="not an embedx checkpoint"):
+        Checkpoint.load(tmp_path / "model.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_from_notepad_changes_only_what_it_names(tmp_path):
+    (tmp_path / "base.toml").write_text("[loop]\nsteps = 5\nbatch = 3\n")
+    (tmp_path / "mine.toml").write_bytes(
+        b"\xef\xbb\xbf[loop]\r\nsteps = 9\r\nlearning_rate = 1\r\n"
+    )
+    loop = read_config(DelgConfig, tmp_path / "base.toml", tmp_path / "mine.toml").loop
+    assert (loop.steps, loop.batch, loop.learning_rate) == (9, 3, 1.0)
+
+
+@pytest.mark.parametrize(
+    "text, named",
+    [("[loop]\nstep = 5", "step"), ("[loop]\nsteps = 0", "loop.steps"), ("[lop]\na = 1", "lop")],
+)
+def test_a_typo_in_a_config_is_named(tmp_path, text, named):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(InputError, match=rf"mine\.toml.*{named}"):
+        read_config(DelgConfig, tmp_path / "mine.toml")
