@@ -8,12 +8,14 @@ import io
 import json
 import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+from more_itertools import consume
 
 from sdk.errors import BundleError
 from sdk.machine import home
@@ -111,21 +113,32 @@ class Bundle:
         self.manifest = Manifest.read(self.path / MANIFEST)
 
     def read(self, name: str) -> bytes:
+        return b"".join(self._chunks(name, -1))
+
+    def check(self, *names: str) -> None:
+        """Raise if any of these files, or with none any file, is missing or damaged."""
+        for name in names or self.manifest.files:
+            consume(self._chunks(name, 1 << 20))
+
+    def mapped(self, name: str) -> np.ndarray:
+        """A large array, of which only the rows in use come into memory."""
+        self.check(name)
+        return np.load(self.path / name, "r", allow_pickle=False)
+
+    def _chunks(self, name: str, size: int) -> Iterator[bytes]:
         remedy = "copy or export the bundle again"
         if name not in self.manifest.files or Path(name).name != name:
             raise BundleError(f"the bundle {self.path} does not list {name}; {remedy}")
+        digest = hashlib.sha256()
         try:
-            data = (self.path / name).read_bytes()
+            with (self.path / name).open("rb") as file:
+                while chunk := file.read(size):
+                    digest.update(chunk)
+                    yield chunk
         except OSError as error:
             raise BundleError(f"{self.path / name}: {error.strerror}; {remedy}") from error
-        if sha256(data) != self.manifest.files[name]:
+        if digest.hexdigest() != self.manifest.files[name]:
             raise BundleError(f"{self.path / name} is damaged: its checksum is wrong; {remedy}")
-        return data
-
-    def check(self) -> None:
-        """Raise if any file is missing or damaged."""
-        for name in self.manifest.files:
-            self.read(name)
 
     def arrays(self, name: str) -> Arrays:
         return dict(np.load(io.BytesIO(self.read(name)), allow_pickle=False))

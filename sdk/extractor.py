@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdk.backends.base import Backend
+from sdk.backends.base import Backend, finite
 from sdk.bundle import Arrays, Bundle
 from sdk.codebook import Bag, Codebook
-from sdk.errors import BackendError
 from sdk.geometry import LocalFeatures
 from sdk.images import Photo
 from sdk.local import KINDS, QUERY_POINTS, STORED_POINTS, LocalCoder, attentive, root_sift
@@ -74,6 +73,5 @@ class Extractor:
         if not inputs:
             return []
         outputs = self.backend.run({"image": np.stack(inputs)})
-        if not np.isfinite(outputs["global"]).all():
-            raise BackendError("the network gave inf or NaN for an image; use precision='fp32'")
+        finite(outputs["global"])
         return [{name: rows[i] for name, rows in outputs.items()} for i in range(len(inputs))]

@@ -38,6 +38,12 @@ def image_files(
                 yield os.path.join(parent, name)
 
 
+def label_of(path: str, folder: Path) -> str:
+    """The name of its subfolder in `folder` or, with none, its own name less the extension."""
+    first, *rest = Path(path).relative_to(folder).parts
+    return first if rest else Path(first).stem
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

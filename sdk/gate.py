@@ -81,7 +81,7 @@ def _common_rows(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, 
     """Index pairs of the rows that lie at the same position, each expected row at most once."""
     same = np.ones((len(expected), len(actual)), bool)
     for axis in range(expected.shape[1]):
-        same &= np.abs(expected[:, None, axis] - actual[None, :, axis]) < 2e-3
+        same &= np.abs(expected[:, None, axis] - actual[None, :, axis]) < 2e-5
     found = np.flatnonzero(same.any(axis=1))
     return found, same.argmax(axis=1)[found]
 

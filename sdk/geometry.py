@@ -13,6 +13,9 @@ _ANGLE_TOLERANCE = np.radians(30)
 _SCALE_TOLERANCE = np.log(2.0)
 _MOST_ZOOM = 12.0
 _MOST_STRETCH = 4.0
+_CHANCE_INLIERS = 4
+_INLIER_WEIGHT = 0.15
+_VERIFIED_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,19 @@ def check(stored: LocalFeatures, query: LocalFeatures, rules: Rules) -> Fit | No
         max(_coverage(source, stored.size), _coverage(target, query.size)) >= rules.least_coverage
     )
     return Fit(transform, source, target, stored.size, verified)
+
+
+def check_both_ways(first: LocalFeatures, second: LocalFeatures, rules: Rules) -> Fit | None:
+    """The better fit, so that the order of two images does not change the verdict."""
+    return max(check(first, second, rules), check(second, first, rules), key=evidence)
+
+
+def evidence(fit: Fit | None) -> float:
+    """On the scale of a cosine. 20 inliers say much more than 5, and 400 little more than 100."""
+    if fit is None:
+        return 0.0
+    beyond_chance = max(fit.inliers - _CHANCE_INLIERS, 0)
+    return _INLIER_WEIGHT * float(np.log1p(beyond_chance / 2)) + _VERIFIED_WEIGHT * fit.verified
 
 
 def match(stored: np.ndarray, query: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import io
 import math
 import os
@@ -21,7 +22,6 @@ ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Imag
 Box: TypeAlias = tuple[float, float, float, float]
 
 MAX_PIXELS = 250_000_000
-PAPER = (255, 255, 255)
 
 # A fixed list, because some of Pillow's other readers run programs: EPS starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
@@ -36,9 +36,13 @@ class Photo:
     pixels: Image.Image
     box: Box  # what `pixels` shows, in pixels of the upright original
 
-    def squashed(self, side: int) -> np.ndarray:
+    def squashed(self, side: int, resample: str = "bicubic") -> np.ndarray:
         """(side, side, 3) uint8, antialiased. Every network input is made this way."""
-        return np.asarray(self.pixels.resize((side, side), Image.Resampling.BICUBIC))
+        return np.asarray(self.pixels.resize((side, side), Image.Resampling[resample.upper()]))
+
+    def digest(self) -> str:
+        size = int(self.box[2]), int(self.box[3])
+        return hashlib.sha256(f"{size}".encode() + self.pixels.tobytes()).hexdigest()
 
     def jpeg(self) -> bytes:
         file = io.BytesIO()
@@ -52,25 +56,35 @@ class Photo:
 
 
 def load_photo(
-    source: ImageSource, *, max_side: int | None = None, box: Sequence[float] | None = None
+    source: ImageSource,
+    *,
+    max_side: int | None = None,
+    min_side: int | None = None,
+    box: Sequence[float] | None = None,
+    paper: int = 255,
 ) -> Photo:
-    """Decode `source`, turn it upright, crop it to `box` and reduce it to `max_side`."""
-    name = _describe(source)
+    """Decode `source`, turn it upright, crop it to `box`, and reduce it.
+
+    Its longer side is reduced to `max_side`, or its shorter one to `min_side`. `paper` is the grey
+    that shows where the image is transparent.
+    """
+    name = describe(source)
     try:
         with contextlib.ExitStack() as stack:
             image = _open(source, name, stack)
             _check_size(image.size, name)
             size = _upright_size(image)
             region = _clip(box, size)
-            longest = max(region[2] - region[0], region[3] - region[1])
-            scale = min(1.0, (max_side or longest) / longest)
+            shortest, longest = sorted([region[2] - region[0], region[3] - region[1]])
+            scale = min(1.0, (max_side or longest) / longest, (min_side or shortest) / shortest)
             if image is not source:
                 # JPEGs decode far faster at 1/2, 1/4 or 1/8. The margin keeps the final resize,
                 # not the decoder, in charge of the result.
                 width, height = (math.ceil(side * scale * 1.5) for side in image.size)
                 image.draft(None, (width, height))
             image.load()
-            return Photo(_cut(_to_rgb(ImageOps.exif_transpose(image)), size, region, scale), region)
+            upright = _to_rgb(ImageOps.exif_transpose(image), paper)
+            return Photo(_cut(upright, size, region, scale), region)
     except InputError:
         raise
     except Exception as error:  # decoders raise anything from OSError to SyntaxError on bad data
@@ -78,7 +92,7 @@ def load_photo(
         raise ImageError(name, cause) from error
 
 
-def _describe(source: ImageSource) -> str:
+def describe(source: ImageSource) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return f"<{type(source).__name__}>"
@@ -153,12 +167,8 @@ def _check_size(size: tuple[int, int], name: str) -> None:
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
     # The TIFF reader reports the upright size itself.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
-        5,
-        6,
-        7,
-        8,
-    )
+    orientation = None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+    turned = orientation in (5, 6, 7, 8)
     return (image.height, image.width) if turned else image.size
 
 
@@ -190,23 +200,23 @@ def _cut(image: Image.Image, size: tuple[int, int], region: Box, scale: float) -
     return image.resize(target, Image.Resampling.BICUBIC, decoded, reducing_gap=3.0)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, paper: int) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_eight_bits(image)
+        image = _to_eight_bits(image, paper)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     rgba = image.convert("RGBA")
-    paper = Image.new("RGB", image.size, PAPER)
-    paper.paste(rgba, mask=rgba)
-    return paper
+    sheet = Image.new("RGB", image.size, (paper,) * 3)
+    sheet.paste(rgba, mask=rgba)
+    return sheet
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _to_eight_bits(image: Image.Image, paper: int) -> Image.Image:
     """Scale deep grey by the fewest bits that hold its peak: sensors fill 10 or 12 of the 16."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
     peak = float(values.max())
     white = 1 if image.mode == "F" and peak <= 1 else 2 ** max(8, int(peak).bit_length()) - 1
     grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = PAPER[0]
+        grey[values == image.info["transparency"]] = paper
     return Image.fromarray(grey)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -14,12 +13,13 @@ import numpy as np
 from more_itertools import chunked
 from PIL import Image
 
-from sdk.bundle import sha256
+from sdk.embedder import Embedder
 from sdk.errors import ImageError, InputError
 from sdk.extractor import Extractor
 from sdk.files import image_files
 from sdk.images import ImageSource, Photo, check_source, load_photo
 from sdk.metadata import to_json
+from sdk.parallel import ordered_map
 from sdk.results import AddReport, Failure
 from sdk.store.base import Origin, Store, Write
 
@@ -50,12 +50,14 @@ class Indexing:
         self,
         store: Store,
         extractor: Extractor,
+        embedder: Embedder | None,
         metadata: Mapping[Any, Mapping[str, Any]] | None,
         progress: Callable[[AddReport], object] | None,
     ) -> None:
         if not isinstance(metadata, Mapping | None):
             raise InputError(f"metadata={metadata!r} is not a dict; pass {{id: {{key: value}}}}")
         self._store, self._extractor, self._progress = store, extractor, progress
+        self._embedder = embedder
         self._metadata: dict[str, str] = {}
         for key, value in (metadata or {}).items():
             if not isinstance(key, str | os.PathLike):
@@ -70,17 +72,12 @@ class Indexing:
 
     def run(self, images: Images, threads: int) -> AddReport:
         """Workers decode and embed a batch each, while this thread reads ahead and commits."""
-        in_flight: collections.deque[Future[list[Write | Failure]]] = collections.deque()
-        pool = ThreadPoolExecutor(threads, "embedx-add")
+        batches = chunked(self._changed(images), self._extractor.backend.batch_size)
         try:
-            for batch in chunked(self._changed(images), self._extractor.backend.batch_size):
-                in_flight.append(pool.submit(self._prepare, batch))
-                if len(in_flight) > 2 * threads:
-                    self._collect(in_flight.popleft().result())
-            while in_flight:
-                self._collect(in_flight.popleft().result())
+            with contextlib.closing(ordered_map(self._prepare, batches, threads)) as prepared:
+                for results in prepared:
+                    self._collect(results)
         finally:
-            pool.shutdown(cancel_futures=True)
             self._commit()  # after Ctrl-C too, so that the next run goes on from here
         for key in sorted(self._unused_keys):
             self._fail(Failure(key, "metadata was given for this id, but no image"))
@@ -164,16 +161,17 @@ class Indexing:
                 continue
             size = int(photo.box[2]), int(photo.box[3])
             path = item.source if isinstance(item.source, str) else None
-            origin = Origin(
-                path, item.stamp, sha256(f"{size}".encode() + photo.pixels.tobytes()), size
-            )
+            origin = Origin(path, item.stamp, photo.digest(), size)
             write = Write(item.id, origin, None, item.metadata, None if path else photo.jpeg())
             if origin.digest != item.stored_digest:
                 new.append((len(results), write, photo))
             results.append(write)
-        extracted = self._extractor.for_store([photo for _, _, photo in new])
-        for (place, write, _), features in zip(new, extracted, strict=True):
-            results[place] = replace(write, features=features)
+        photos = [photo for _, _, photo in new]
+        extracted = self._extractor.for_store(photos)
+        vectors = self._embedder.embed_images(photos) if self._embedder and photos else None
+        for number, (place, write, _) in enumerate(new):
+            vector = None if vectors is None else vectors[number]
+            results[place] = replace(write, features=extracted[number], text_vector=vector)
         return results
 
     def _collect(self, results: list[Write | Failure]) -> None:

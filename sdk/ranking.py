@@ -18,13 +18,9 @@ CHECKED = 100  # by vector and words together
 CHECKED_BY_WORDS = 20  # by words alone, for an object that the vector misses in clutter
 _HEAD = 200
 
-# Evidence is added to the cosine. Inliers count by their logarithm: 20 say much more than 5,
-# and 400 only a little more than 100.
+# Evidence from words and from geometry is added to the cosine.
 _WORD_WEIGHT = 20.0
 _MOST_FROM_WORDS = 0.5
-_CHANCE_INLIERS = 4
-_INLIER_WEIGHT = 0.15
-_VERIFIED = 0.3
 
 _EXPANSION = 5  # best hits that join the query
 _NEIGHBOURS = 3  # that smooth each vector of the head
@@ -70,7 +66,7 @@ def rank(
         return max(filter(None, fits), key=lambda fit: (fit.verified, fit.inliers), default=None)
 
     fits = {row: fit for row, fit in zip(packed, map_(check, packed), strict=True) if fit}
-    evidence += [_geometric_evidence(fits.get(row)) for row in head.tolist()]
+    evidence += [geometry.evidence(fits.get(row)) for row in head.tolist()]
     expanded, smoothed = _expand(query.vector, vectors, evidence)
 
     with store.reading(where) as reader:
@@ -92,13 +88,6 @@ def rank(
             score, cosine = float(scores[place]), float(similarity[place])
             ranked.append(Ranked(reader.record(row), score, cosine, fits.get(row)))
         return ranked
-
-
-def _geometric_evidence(fit: Fit | None) -> float:
-    if fit is None:
-        return 0.0
-    beyond_chance = max(fit.inliers - _CHANCE_INLIERS, 0)
-    return _INLIER_WEIGHT * float(np.log1p(beyond_chance / 2)) + _VERIFIED * fit.verified
 
 
 def _expand(

@@ -1,4 +1,4 @@
-"""What `Retriever` returns."""
+"""What `Retriever` and `Verifier` return."""
 
 from __future__ import annotations
 
@@ -39,3 +39,21 @@ class AddReport:
     added: int = 0  # new or changed
     skipped: int = 0  # already stored with these pixels; any metadata given was still applied
     failed: list[Failure] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    same: bool  # `probability` reaches `threshold`
+    probability: float
+    threshold: float
+    inliers: int  # of the geometric check, if the model has one
+
+    def __bool__(self) -> bool:
+        return self.same  # or `if verifier.verify(a, b):` would accept every pair
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str | None  # None: "none of these", which takes a threshold
+    probability: float  # that the query and the best label's closest example are the same thing
+    ranking: list[tuple[str, float]]  # every label with its probability, best first

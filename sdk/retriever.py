@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sdk import embedder
 from sdk.backends.base import BackendInfo
 from sdk.backends.select import Request, open_backend
-from sdk.bundle import Bundle, NotExportedError, find_bundle, installed_bundles
-from sdk.errors import BundleError, InputError, StoreError
+from sdk.bundle import find_bundle
+from sdk.errors import InputError
 from sdk.extractor import GRAPH, Extractor
 from sdk.images import ImageSource, Photo, load_photo
 from sdk.indexing import Images, Indexing, PathLike, file_id
@@ -26,9 +27,11 @@ from sdk.machine import thread_budget
 from sdk.metadata import to_filter
 from sdk.ranking import Ranked, rank
 from sdk.results import AddReport, Hit, Point
-from sdk.store.base import ModelRecord, Store
+from sdk.store.base import Store
 from sdk.store.database import Database
+from sdk.store.models import bundle_of, check_same, record_of
 from sdk.store.sqlite import SqliteStore
+from sdk.text_search import TextSearch
 
 DEFAULT_MODEL = "dinov2-small"
 TASK = "retrieval"
@@ -38,6 +41,7 @@ class Retriever:
     """A collection of images in the SQLite file `store`, which is created if it is missing.
 
     `model` is an exported model's name or a bundle's folder; an existing store opens with its own.
+    `text` turns on `search_text` for good, with the default Embedder or the one that it names.
     `local_features` ("rootsift", "delg" or "delg-binary") is fixed when the store is created.
     A `backend`, `precision` or `device` that is named is delivered, or is an error.
     """
@@ -49,13 +53,14 @@ class Retriever:
         store: PathLike,
         model: PathLike | None = None,
         *,
+        text: bool | PathLike = False,
         backend: str = "auto",
         precision: str | None = None,
         device: str | int | None = None,
         threads: int | None = None,
         local_features: str | None = None,
     ) -> None:
-        request = Request(backend, precision, device, threads)
+        self._request = request = Request(backend, precision, device, threads)
         if local_features not in (None, *KINDS):
             raise InputError(f"local_features={local_features!r}: choose from {', '.join(KINDS)}")
         self._threads = thread_budget(threads)
@@ -63,29 +68,45 @@ class Retriever:
             database = Database(_store_path(store))
             cleanup.callback(database.close)
             stored = database.model()
+            name = str(database.path)
             if model is None and stored is not None:
-                bundle = _bundle_of(stored, database.path)
+                bundle = bundle_of(stored, name)
             else:
                 bundle = find_bundle(DEFAULT_MODEL if model is None else model, TASK)
-            manifest = bundle.manifest
-            kind = stored.local_features if stored else manifest.settings["local_features"]
-            wanted = ModelRecord(
-                manifest.name,
-                manifest.revision,
-                manifest.fingerprint,
-                str(bundle.path),
-                local_features or kind,
-            )
-            _check_same(stored or wanted, wanted, database.path)
+            kind = stored.local_features if stored else bundle.manifest.settings["local_features"]
+            wanted = record_of(bundle, local_features or kind)
+            check_same(stored or wanted, wanted, name)
+            self._store: Store = SqliteStore(database)
+            cleanup.callback(self._store.close)
+            self._text: TextSearch | None = None
+            cleanup.callback(lambda: self._text.close() if self._text else None)
+            if text and stored is None:
+                find_bundle(embedder.DEFAULT_MODEL if text is True else text, embedder.TASK)
 
             runner, self.backend = open_backend(bundle, GRAPH, request)
             cleanup.callback(runner.close)
             self._extractor = Extractor(bundle, runner, wanted.local_features)
             # Last, so that no failure above leaves a new file behind.
-            _check_same(stored or database.create(wanted), wanted, database.path)
-            self._store: Store = SqliteStore(database)
-            cleanup.callback(self._store.close)
+            check_same(stored or database.create(wanted), wanted, name)
+            if text:
+                self.enable_text(None if text is True else text)
             self._cleanup = cleanup.pop_all()
+
+    def enable_text(
+        self, model: PathLike | None = None, *, progress: Callable[[int], object] | None = None
+    ) -> None:
+        """Turn on `search_text`, as `text=` does, and embed the images that were added without it.
+
+        `progress` gets the number of images done since its last call.
+        """
+        stored = self._store.text_model()
+        if model is not None or stored is None:
+            wanted = record_of(find_bundle(model or embedder.DEFAULT_MODEL, embedder.TASK))
+            check_same(stored or self._store.text_model(wanted) or wanted, wanted, self._store.name)
+            stored = wanted  # its bundle may be in a new place
+        self._text = TextSearch(self._store, stored, self._request, self._extractor.working_side)
+        self._text.embedder  # noqa: B018  (a missing bundle is an error now)
+        self._text.complete(progress)
 
     def add(
         self,
@@ -99,7 +120,11 @@ class Retriever:
         A file's id is its absolute path. An id that exists gets the new image, and keeps its
         metadata unless `metadata` names it. An unreadable image is reported and stops nothing.
         """
-        return Indexing(self._store, self._extractor, metadata, progress).run(images, self._threads)
+        text = self._text_search()
+        indexing = Indexing(
+            self._store, self._extractor, text.embedder if text else None, metadata, progress
+        )
+        return indexing.run(images, self._threads)
 
     def search(
         self,
@@ -114,14 +139,25 @@ class Retriever:
 
         `box` is (x0, y0, x1, y1) and crops the query. `verify=False` skips the geometric check.
         """
-        if not isinstance(k, numbers.Integral) or k < 1:
-            raise InputError(f"k={k!r}: pass a whole number from 1 up")
-        narrowed = to_filter(where)
+        k, narrowed = _checked_k(k), to_filter(where)
         photo = load_photo(image, max_side=self._extractor.working_side, box=box)
         query, coder = self._extractor.for_query(photo), self._extractor.coder
         with ThreadPoolExecutor(self._threads, "embedx-check") as pool:
-            found = rank(self._store, query, coder, int(k), narrowed, verify=verify, map_=pool.map)
+            found = rank(self._store, query, coder, k, narrowed, verify=verify, map_=pool.map)
         return [_hit(ranked, photo) for ranked in found]
+
+    def search_text(
+        self, text: str, k: int = 10, *, where: Mapping[str, Any] | None = None
+    ) -> list[Hit]:
+        """The `k` images that fit `text` best. A hit's score is a cosine, and none is verified."""
+        if (search := self._text_search()) is None:
+            raise InputError(
+                f"{self._store.name} has no text search; open it with Retriever(..., text=True), "
+                "or run `embedx index STORE --text`"
+            )
+        return [
+            _hit(ranked, None) for ranked in search.search(text, _checked_k(k), to_filter(where))
+        ]
 
     def remove(self, ids: PathLike | Iterable[PathLike]) -> int:
         """Remove images by id, or files by any form of their path. Returns how many there were."""
@@ -155,6 +191,12 @@ class Retriever:
         is_id = isinstance(image_id, str | os.PathLike)
         return is_id and self._store.find(self._resolve(image_id)) is not None
 
+    def _text_search(self) -> TextSearch | None:
+        """Asked each time, since another process may have turned it on."""
+        if self._text is None and (model := self._store.text_model()):
+            self._text = TextSearch(self._store, model, self._request, self._extractor.working_side)
+        return self._text
+
     def _resolve(self, image_id: object) -> str:
         if not isinstance(image_id, str | os.PathLike):
             raise InputError(f"the id {image_id!r} is not usable; ids are text")
@@ -171,45 +213,21 @@ def _store_path(store: PathLike) -> Path:
     return Path(store).expanduser().absolute()
 
 
-def _bundle_of(stored: ModelRecord, store: Path) -> Bundle:
-    candidates = installed_bundles()
-    with contextlib.suppress(BundleError):
-        candidates.insert(0, Bundle(stored.location))
-    for bundle in candidates:
-        if bundle.manifest.fingerprint == stored.fingerprint:
-            return bundle
-    if Path(stored.location).name == f"{stored.name}-r{stored.revision}" and not any(
-        bundle.manifest.name == stored.name for bundle in candidates
-    ):
-        raise NotExportedError(stored.name)
-    raise BundleError(
-        f"{store} was filled by {stored}, whose bundle was at {stored.location} and cannot be "
-        "read there; pass that bundle's folder as the model"
-    )
-
-
-def _check_same(stored: ModelRecord, wanted: ModelRecord, store: Path) -> None:
-    if stored.fingerprint != wanted.fingerprint:
-        raise StoreError(
-            f"{store} was filled by {stored}, not by {wanted}; "
-            "leave the model out to use the store's own, or index into a new store"
-        )
-    if stored.local_features != wanted.local_features:
-        raise StoreError(
-            f"{store} holds {stored.local_features} features, not {wanted.local_features}; "
-            "leave local_features out, or index into a new store"
-        )
+def _checked_k(k: int) -> int:
+    if not isinstance(k, numbers.Integral) or k < 1:
+        raise InputError(f"k={k!r}: pass a whole number from 1 up")
+    return int(k)
 
 
 def _points(array: np.ndarray) -> tuple[Point, ...]:
     return tuple((x, y) for x, y in array.round(2).tolist())
 
 
-def _hit(ranked: Ranked, query: Photo) -> Hit:
+def _hit(ranked: Ranked, query: Photo | None) -> Hit:
     record, fit = ranked.record, ranked.fit
     outline: tuple[Point, ...] | None = None
     matches: tuple[tuple[Point, Point], ...] = ()
-    if fit is not None:
+    if fit is not None and query is not None:
         in_stored = fit.stored / fit.stored_size * record.origin.size
         matches = tuple(zip(_points(query.to_original(fit.query)), _points(in_stored), strict=True))
         if fit.verified:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from sdk.bundle import Arrays, Graph
-from sdk.errors import InputError
+from sdk.errors import BackendError, InputError
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,12 @@ def count_items(graph: Graph, inputs: Mapping[str, np.ndarray]) -> int:
                 f"pass {tensor.dtype} {(count, *tensor.shape)}"
             )
     return count
+
+
+def finite(vectors: np.ndarray) -> np.ndarray:
+    if not np.isfinite(vectors).all():
+        raise BackendError("the network gave inf or NaN; use precision='fp32'")
+    return vectors
 
 
 def empty_outputs(graph: Graph, count: int) -> Arrays:

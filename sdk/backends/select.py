@@ -49,6 +49,18 @@ class Request:
             raise InputError("backend='tensorrt' cannot run on device='cpu'; leave one of them out")
         thread_budget(self.threads)
 
+    def check_gpu(self) -> None:
+        """Raise if a GPU was asked for and there is none, without loading a model."""
+        if self.backend == "tensorrt" or self.device not in (None, "cpu"):
+            try:
+                driver.find_gpu(self.gpu_index)
+            except BackendError as error:
+                raise self.refusal([str(error)]) from error
+
+    def refusal(self, reasons: list[str]) -> BackendError:
+        asked = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if v is not None)
+        return BackendError(f"cannot run with {asked}: {'; '.join(reasons)}")
+
     @property
     def gpu_index(self) -> int:
         return int(re.sub(r"\D", "", str(self.device)) or 0)
@@ -91,8 +103,7 @@ class _Choice:
         if chosen is None and request.backend != "tensorrt" and request.device in (None, "cpu"):
             chosen = self._onnxruntime(_CPU_VARIANTS, None)
         if chosen is None:
-            asked = ", ".join(f"{k}={v!r}" for k, v in vars(request).items() if v is not None)
-            raise BackendError(f"cannot run with {asked}: {'; '.join(self.reasons)}")
+            raise request.refusal(self.reasons)
         if self.faults:
             info = chosen[1]
             serving = f"Using {info.name} on {info.device} in {info.precision}."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,7 +22,7 @@ class ModelRecord:
     revision: int
     fingerprint: str
     location: str  # where its bundle was, as a hint
-    local_features: str
+    local_features: str  # empty for the model of text search
 
     def __str__(self) -> str:
         return f"{self.name} revision {self.revision} (fingerprint {self.fingerprint[:12]})"
@@ -45,6 +45,7 @@ class Write:
     features: StoredFeatures | None  # None: the pixels are those already stored
     metadata: str | None  # JSON; None keeps what is stored
     copy: bytes | None  # a reduced JPEG, for an image that came from no file
+    text_vector: np.ndarray | None = None  # beside `features`, if text search is on
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class Reader(Protocol):
     def by_words(self, bag: Bag, count: int) -> dict[int, float]:
         """The rows with the highest ASMK score, best first, with their scores."""
 
+    def by_text(self, vector: np.ndarray, count: int) -> tuple[dict[int, float], int]:
+        """The best rows with their cosines, and how many rows have no vector for text search."""
+
     def present(self, rows: np.ndarray) -> np.ndarray:
         """Those of `rows` that are stored and pass the filter, once each and in order."""
 
@@ -75,6 +79,8 @@ class Reader(Protocol):
 
 
 class Store(Protocol):
+    name: str  # for messages
+
     def __len__(self) -> int: ...
 
     def find(self, image_id: str) -> Record | None: ...
@@ -85,6 +91,15 @@ class Store(Protocol):
         """Add, replace or update, all or nothing."""
 
     def remove(self, ids: Iterable[str]) -> int: ...
+
+    def text_model(self, new: ModelRecord | None = None) -> ModelRecord | None:
+        """The model of text search, if that is on. `new` turns it on, if it is not."""
+
+    def without_text(self, after: int, count: int) -> dict[int, Record]:
+        """The first rows past `after` that have no vector for text search."""
+
+    def write_text(self, vectors: Mapping[int, np.ndarray]) -> None:
+        """By row. Rows that are gone are passed over."""
 
     def reading(self, where: Filter) -> AbstractContextManager[Reader]: ...
 

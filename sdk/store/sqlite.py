@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from sqlite3 import Connection
 
@@ -16,7 +16,7 @@ from sdk.codebook import Bag
 from sdk.local import unit_rows
 from sdk.metadata import Filter, attributes
 from sdk.store import inverted
-from sdk.store.base import Origin, Reader, Record, Write
+from sdk.store.base import ModelRecord, Origin, Reader, Record, Write
 from sdk.store.database import Database
 
 # Scores are divided by the root of the word counts; with few words, chance would score high.
@@ -35,8 +35,9 @@ def _record(key: bytes, origin: str, metadata: str) -> Record:
 
 class SqliteStore:
     def __init__(self, database: Database) -> None:
+        self.name = str(database.path)
         self._database = database
-        self._cache = _Cache()
+        self._cache, self._texts = _Cache(), _TextCache()
 
     def __len__(self) -> int:
         with self._database.transaction() as connection:
@@ -71,15 +72,38 @@ class SqliteStore:
             _count(connection, "writes")
         return removed
 
+    def text_model(self, new: ModelRecord | None = None) -> ModelRecord | None:
+        with self._database.transaction(write=new is not None) as connection:
+            if new is not None:
+                insert = "INSERT OR IGNORE INTO settings VALUES ('text model', ?)"
+                connection.execute(insert, (json.dumps(asdict(new)),))
+            query = "SELECT value FROM settings WHERE key = 'text model'"
+            found = connection.execute(query).fetchone()
+        return ModelRecord(**json.loads(found[0])) if found else None
+
+    def without_text(self, after: int, count: int) -> dict[int, Record]:
+        with self._database.transaction() as connection:
+            found = connection.execute(
+                "SELECT row, id, origin, metadata FROM images"
+                " WHERE row > ? AND row NOT IN (SELECT row FROM text_vectors) ORDER BY row LIMIT ?",
+                (after, count),
+            )
+            return {row: _record(*rest) for row, *rest in found}
+
+    def write_text(self, vectors: Mapping[int, np.ndarray]) -> None:
+        with self._database.transaction(write=True) as connection:
+            for row, vector in vectors.items():
+                _write_text(connection, row, vector)
+
     @contextlib.contextmanager
     def reading(self, where: Filter) -> Iterator[Reader]:
         with self._database.transaction() as connection:
             self._cache = self._cache.refreshed(connection)
-            yield _Reader(connection, self._cache, where)
+            yield _Reader(connection, self._cache, self._texts, where)
 
     def close(self) -> None:
         self._database.close()
-        self._cache = _Cache()
+        self._cache, self._texts = _Cache(), _TextCache()
 
 
 def _count(connection: Connection, counter: str) -> None:
@@ -92,6 +116,13 @@ def _delete(connection: Connection, row: int) -> None:
     _count(connection, "removals")
     if segment is not None:
         inverted.tidy(connection, segment)
+
+
+def _write_text(connection: Connection, row: int, vector: np.ndarray) -> None:
+    insert = (
+        "INSERT OR IGNORE INTO text_vectors (row, vector) SELECT row, ? FROM images WHERE row = ?"
+    )
+    connection.execute(insert, (vector.astype("<f2").tobytes(), row))
 
 
 def _write(connection: Connection, write: Write) -> None:
@@ -109,6 +140,8 @@ def _write(connection: Connection, write: Write) -> None:
         local = (row, *features.size, features.local)
         connection.execute("INSERT INTO locals VALUES (?, ?, ?, ?)", local)
         inverted.add(connection, row, features.bag)
+        if write.text_vector is not None:
+            _write_text(connection, row, write.text_vector)
     elif row is None:
         return  # removed by someone else meanwhile
     else:
@@ -123,6 +156,10 @@ def _write(connection: Connection, write: Write) -> None:
 
 def _rows(found: Iterable[tuple[int]]) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(found), np.int64)
+
+
+def _vectors(blobs: Sequence[bytes]) -> np.ndarray:
+    return unit_rows(np.frombuffer(b"".join(blobs), "<f2").reshape(len(blobs), -1))
 
 
 @dataclass(frozen=True)
@@ -147,16 +184,37 @@ class _Cache:
         query = "SELECT row, words, vector FROM vectors WHERE row > ? ORDER BY row"
         if new := connection.execute(query, (int(self.rows.max(initial=0)),)).fetchall():
             new_rows, new_words, blobs = zip(*new, strict=True)
-            added = unit_rows(np.frombuffer(b"".join(blobs), "<f2").reshape(len(new), -1))
+            added = _vectors(blobs)
             vectors = np.vstack([vectors, added]) if len(rows) else added
             rows, words = np.append(rows, new_rows), np.append(words, new_words)
         unsealed = (inverted.unsealed(connection),)
         return _Cache(counters["writes"], counters["removals"], rows, words, vectors, unsealed)
 
 
+class _TextCache:
+    """The vectors for text search, filled by the first such search. Old rows may gain one."""
+
+    def __init__(self) -> None:
+        self._state = 0, np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
+
+    def refreshed(self, connection: Connection, alive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        last, rows, vectors = self._state
+        if not (kept := np.isin(rows, alive)).all():
+            rows, vectors = rows[kept], vectors[kept]
+        query = "SELECT number, row, vector FROM text_vectors WHERE number > ? ORDER BY number"
+        if new := connection.execute(query, (last,)).fetchall():
+            numbers, new_rows, blobs = zip(*new, strict=True)
+            vectors = np.vstack([vectors, _vectors(blobs)]) if len(rows) else _vectors(blobs)
+            last, rows = numbers[-1], np.append(rows, new_rows)
+        self._state = last, rows, vectors
+        return rows, vectors
+
+
 class _Reader:
-    def __init__(self, connection: Connection, cache: _Cache, where: Filter) -> None:
-        self._connection, self._cache = connection, cache
+    def __init__(
+        self, connection: Connection, cache: _Cache, texts: _TextCache, where: Filter
+    ) -> None:
+        self._connection, self._cache, self._texts = connection, cache, texts
         allowed = np.ones(len(cache.rows), bool)
         for key, values in where.items():
             found = connection.execute(
@@ -182,6 +240,15 @@ class _Reader:
         scores /= np.sqrt(cache.words.clip(_FEWEST_WORDS) * max(len(bag.words), 5 * _FEWEST_WORDS))
         best = [place for place in self._best(scores, count) if scores[place] > 0]
         return dict(zip(cache.rows[best].tolist(), scores[best].tolist(), strict=True))
+
+    def by_text(self, vector: np.ndarray, count: int) -> tuple[dict[int, float], int]:
+        cache = self._cache
+        rows, vectors = self._texts.refreshed(self._connection, cache.rows)
+        scores = np.full(len(cache.rows), -np.inf)
+        scores[np.searchsorted(cache.rows, rows)] = vectors @ vector if len(rows) else []
+        best = [place for place in self._best(scores, count) if scores[place] > -np.inf]
+        found = dict(zip(cache.rows[best].tolist(), scores[best].tolist(), strict=True))
+        return found, int(np.isinf(scores[self._allowed]).sum())
 
     def present(self, rows: np.ndarray) -> np.ndarray:
         rows = np.unique(rows)

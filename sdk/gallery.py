@@ -1,0 +1,72 @@
+"""Enrolled examples: embedded once, and saved as plain arrays."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from sdk.errors import InputError
+from sdk.files import write_atomically
+from sdk.geometry import LocalFeatures
+
+FORMAT_VERSION = 1
+_LOCAL_PARTS = ("positions", "descriptors", "frames")
+
+
+@dataclass(frozen=True, eq=False)
+class Gallery:
+    """Made by `Verifier.enroll`. Each field but the first two has an entry for each example."""
+
+    model: str
+    fingerprint: str
+    labels: list[str]
+    vectors: np.ndarray = field(repr=False)
+    features: list[LocalFeatures] = field(repr=False)  # empty if the model checks no geometry
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        notes = {
+            "format": FORMAT_VERSION,
+            "model": self.model,
+            "fingerprint": self.fingerprint,
+            "labels": self.labels,
+            "sizes": [features.size for features in self.features],
+        }
+        arrays = {"notes": np.array(json.dumps(notes)), "vectors": self.vectors}
+        for number, features in enumerate(self.features):
+            arrays |= {f"{part}{number}": getattr(features, part) for part in _LOCAL_PARTS}
+        file = io.BytesIO()
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+        write_atomically(Path(path), file.getvalue())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Gallery:
+        try:
+            arrays = np.load(io.BytesIO(Path(path).read_bytes()), allow_pickle=False)
+            notes = json.loads(arrays["notes"].item())
+            if notes["format"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} is a gallery of format {notes['format']}, and this embedx reads up "
+                    f"to {FORMAT_VERSION}; upgrade embedx"
+                )
+            features = [
+                LocalFeatures((width, height), *(arrays[f"{part}{n}"] for part in _LOCAL_PARTS))
+                for n, (width, height) in enumerate(notes["sizes"])
+            ]
+            names = notes["model"], notes["fingerprint"], notes["labels"]
+            return cls(*names, arrays["vectors"], features)
+        except InputError:
+            raise
+        except (OSError, EOFError, ValueError, LookupError, zipfile.BadZipFile) as error:
+            cause = getattr(error, "strerror", None) or "it is damaged, or another kind of file"
+            raise InputError(
+                f"{path} is not a gallery ({cause}); pass a file that Gallery.save wrote"
+            ) from error

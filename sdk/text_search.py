@@ -1,0 +1,91 @@
+"""Search by words: an Embedder's vector for each image, kept beside the Retriever's features."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from more_itertools import chunked
+
+from sdk.backends.select import Request
+from sdk.embedder import Embedder
+from sdk.errors import ImageError
+from sdk.images import Photo, load_photo
+from sdk.machine import thread_budget
+from sdk.metadata import Filter
+from sdk.parallel import ordered_map
+from sdk.ranking import Ranked
+from sdk.store.base import ModelRecord, Record, Store
+from sdk.store.models import bundle_of
+
+_PAGE = 256
+_COMMIT_IMAGES = 16
+
+
+class TextSearch:
+    def __init__(
+        self, store: Store, model: ModelRecord, request: Request, working_side: int
+    ) -> None:
+        self._store, self._model, self._request = store, model, request
+        self._working_side = working_side
+
+    @functools.cached_property
+    def embedder(self) -> Embedder:
+        """Found only when needed, so that search by image works without this model's bundle."""
+        return Embedder(bundle_of(self._model, self._store.name).path, **vars(self._request))
+
+    def search(self, text: str, k: int, where: Filter) -> list[Ranked]:
+        (vector,) = self.embedder.embed_texts([text])
+        with self._store.reading(where) as reader:
+            found, missing = reader.by_text(vector, k)
+            ranked = [
+                Ranked(reader.record(row), cosine, cosine, None) for row, cosine in found.items()
+            ]
+        if missing:
+            warnings.warn(
+                f"{missing} images have no vector for text search, and cannot be found; with their "
+                "files in place, open the store with text=True or run `embedx index STORE --text`",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return ranked
+
+    def complete(self, progress: Callable[[int], object] | None = None) -> None:
+        """Embed the images that were added with text search off. It resumes where it stopped."""
+        batches = chunked(self._lacking(), _COMMIT_IMAGES)
+        embedded = ordered_map(self._embed, batches, thread_budget(self._request.threads))
+        with contextlib.closing(embedded):
+            for vectors in embedded:
+                if vectors:
+                    self._store.write_text(vectors)
+                if progress:
+                    progress(len(vectors))
+
+    def close(self) -> None:
+        if "embedder" in vars(self):
+            self.embedder.close()
+
+    def _lacking(self) -> Iterator[tuple[int, Record]]:
+        after = 0
+        while page := self._store.without_text(after, _PAGE):
+            self.embedder  # noqa: B018  (loaded here, before the workers share it)
+            yield from page.items()
+            after = max(page)
+
+    def _embed(self, batch: Sequence[tuple[int, Record]]) -> dict[int, np.ndarray]:
+        photos = {row: photo for row, record in batch if (photo := self._as_stored(record))}
+        if not photos:
+            return {}
+        return dict(zip(photos, self.embedder.embed_images(photos.values()), strict=True))
+
+    def _as_stored(self, record: Record) -> Photo | None:
+        """None if its file is gone, or now shows something else."""
+        copy = self._store.copy_of(record.id)
+        try:
+            photo = load_photo(copy or record.origin.path or b"", max_side=self._working_side)
+        except ImageError:
+            return None
+        return photo if copy or photo.digest() == record.origin.digest else None
