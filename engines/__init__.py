@@ -1,4 +1,4 @@
-"""The shipped models. Each has a training config and trained heads in this folder."""
+"""The shipped models. Those trained here have their config and their weights in this folder."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _FOLDER = Path(__file__).parent
 @dataclass(frozen=True)
 class Recipe:
     name: str
+    paper: str  # which code trains and exports it
     revision: int  # goes up with every change to the weights or the preprocessing
     licence: str
 
@@ -28,11 +29,21 @@ class Recipe:
 _HEADS = "Apache-2.0 backbone; heads trained on UKBench and Flickr8k, which are research data"
 
 RECIPES = {
-    recipe.name: recipe for recipe in (Recipe("dinov2-small", 1, _HEADS), Recipe("delg", 1, _HEADS))
+    recipe.name: recipe
+    for recipe in (
+        Recipe("dinov2-small", "delg", 1, _HEADS),
+        Recipe("delg", "delg", 1, _HEADS),
+        Recipe("siglip2-base", "siglip", 1, "Apache-2.0"),
+        Recipe("photos", "siamese", 1, _HEADS),
+        Recipe("omniglot", "siamese", 1, "trained on Omniglot, which is under the MIT licence"),
+    )
 }
 
 
-def find_recipe(name: str) -> Recipe:
-    if name not in RECIPES:
-        raise InputError(f"no shipped model is called {name!r}; choose from {', '.join(RECIPES)}")
+def find_recipe(name: str, paper: str) -> Recipe:
+    names = [recipe.name for recipe in RECIPES.values() if recipe.paper == paper]
+    if name not in names:
+        raise InputError(
+            f"no shipped {paper} model is called {name!r}; choose from {', '.join(names)}"
+        )
     return RECIPES[name]

@@ -15,6 +15,7 @@ class Backbone:
     revision: str
     sha256: str
     licence: str
+    tokenizer_sha256: str = ""
 
 
 BACKBONES = {
@@ -36,30 +37,47 @@ BACKBONES = {
         "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
         "Apache-2.0",
     ),
+    "siglip2-base": Backbone(
+        "google/siglip2-base-patch16-224",
+        "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+        "612923381c76ec5a9bed335d1c48827e3f2e506ac31b044b63b2031fadee6a0b",
+        "Apache-2.0",
+        "cb9140fae3ac5122c972d37adf83e1248471a38147ad76f8215c8872c6fd8322",
+    ),
 }
 
 
 def read_backbone(name: str, expected_sha256: str | None = None) -> bytes:
     """The safetensors file of a pinned backbone, or the one at the path `name`."""
     pinned = BACKBONES.get(name)
-    path = _download(pinned) if pinned else Path(name)
+    path = _download(pinned, "model.safetensors") if pinned else Path(name)
     if not path.is_file():
         raise InputError(
             f"the backbone {name!r} is no file; give a safetensors file's path, "
             f"or one of {', '.join(BACKBONES)}"
         )
+    if pinned:
+        return _checked(path, pinned.sha256, "delete it to download it again")
+    return _checked(path, expected_sha256, "restore the file trained with")
+
+
+def read_tokenizer(name: str) -> bytes:
+    pinned = BACKBONES[name]
+    path = _download(pinned, "tokenizer.json")
+    return _checked(path, pinned.tokenizer_sha256, "delete it to download it again")
+
+
+def _checked(path: Path, expected: str | None, remedy: str) -> bytes:
     data = path.read_bytes()
-    expected = pinned.sha256 if pinned else expected_sha256
     if expected not in (None, sha256(data)):
-        remedy = "delete it to download it again" if pinned else "restore the file trained with"
         raise InputError(f"{path} does not have the SHA-256 {expected}; {remedy}")
     return data
 
 
-def _download(backbone: Backbone) -> Path:
+def _download(backbone: Backbone, file: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    where = backbone.repository, "model.safetensors"
+    where = backbone.repository, file
     cached = try_to_load_from_cache(*where, revision=backbone.revision)
     if isinstance(cached, str):
         return Path(cached)

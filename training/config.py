@@ -26,9 +26,13 @@ class LoopConfig(Settings, frozen=True):
     learning_rate: Weight = 1e-3
     weight_decay: Weight = 0.0
     warmup_steps: Count = 20
+    decay_every: Count = 0  # steps between multiplications by `decay`; 0: fall linearly to zero
+    decay: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.99
+    momentum_ramp: Count = 0  # steps in which SGD's momentum rises from 0.5
     clip_norm: Annotated[float, msgspec.Meta(gt=0)] = 10.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     validate_every: PositiveCount = 100
+    patience: Count = 0  # stop after this many validations with no gain; 0: never
     checkpoint_every: PositiveCount = 25
     workers: Count = 0  # processes that prepare batches
     seed: Count = 0

@@ -48,7 +48,8 @@ class Task(Protocol):
     def initialise(self) -> None:
         """Set what starts from the data. A resumed run skips it."""
 
-    def parameter_groups(self) -> list[dict[str, Any]]: ...
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """As torch's optimisers take them. A group is frozen until the step `starts`, if given."""
 
     def validate(self) -> Record:
         """Figures on held-out data. The best `score` picks the weights that are kept."""
@@ -123,7 +124,7 @@ class _Run:
             if config.optimizer == "sgd"
             else torch.optim.AdamW(groups, rate, weight_decay=decay)
         )
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.peaks = [dict(group) for group in self.optimizer.param_groups]
         self.step = 0
         self.losses: list[Record] = []
         self.validations: list[Record] = []
@@ -175,6 +176,8 @@ class _Run:
         )
         progress = tqdm(batches, "training", config.steps, initial=self.step, disable=self.rank > 0)
         for batch in progress:
+            if self._has_stalled():
+                break
             losses = self._learn(objective, batch)
             self.step += 1
             self.losses.append({"step": self.step, **losses})
@@ -182,7 +185,7 @@ class _Run:
             last = self.step == config.steps
             if last or self.step % config.validate_every == 0:
                 self._validate()
-            if last or self.step % config.checkpoint_every == 0:
+            if last or self.step % config.checkpoint_every == 0 or self._has_stalled():
                 self._save()
 
     def finish(self) -> Trained:
@@ -194,9 +197,7 @@ class _Run:
 
     def _learn(self, objective: nn.Module, batch: dict[str, Tensor]) -> Record:
         config = self.config
-        warmup = min(1.0, (self.step + 1) / (config.warmup_steps + 1))
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * warmup * (1 - self.step / config.steps)
+        self._schedule()
         torch.manual_seed(hash((config.seed, self.rank, self.step)))
         objective.train()
         with self._autocast():
@@ -208,17 +209,44 @@ class _Run:
         self.optimizer.zero_grad()
         self.scaler.scale(total).backward()
         self.scaler.unscale_(self.optimizer)
+        for group in self.optimizer.param_groups:
+            if self.step < group.get("starts", 0):
+                for weight in group["params"]:
+                    weight.grad = None
         nn.utils.clip_grad_norm_(self.objective.parameters(), config.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return record
 
+    def _schedule(self) -> None:
+        config, step = self.config, self.step
+        factor = 1 - step / config.steps
+        if config.decay_every:
+            factor = config.decay ** (step // config.decay_every)
+        factor *= min(1.0, (step + 1) / (config.warmup_steps + 1))
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+            group["lr"] = peak["lr"] * factor
+            if config.momentum_ramp and config.optimizer == "sgd":
+                ramp = min(1.0, step / config.momentum_ramp)
+                group["momentum"] = 0.5 + (peak["momentum"] - 0.5) * ramp
+
+    def _has_stalled(self) -> bool:
+        patience = self.config.patience
+        best = max(self.validations, key=lambda record: record["score"])
+        return 0 < patience <= sum(record["step"] > best["step"] for record in self.validations)
+
     def _validate(self) -> None:
+        figures: Record = {}
+        if self.rank == 0:
+            with self._evaluating():
+                figures = self.task.validate()
+        if dist.is_initialized():  # so that all processes stop together
+            shared = [figures]
+            dist.broadcast_object_list(shared)
+            figures = shared[0]
+        self.validations.append({"step": self.step, **figures})
         if self.rank > 0:
             return
-        with self._evaluating():
-            figures = self.task.validate()
-        self.validations.append({"step": self.step, **figures})
         if self._best_validation()["step"] == self.step:
             self.best_state = trained_state(self.objective)
         text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items())

@@ -3,16 +3,48 @@
 from __future__ import annotations
 
 import collections
-import csv
 import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from sdk.errors import InputError
+from tqdm import tqdm
+
+from sdk.errors import ImageError, InputError
 from sdk.files import image_files
+from sdk.images import load_photo
+from training.tables import read_table
 
 Classes = dict[str, list[str]]  # class -> its photos' paths
 
 _UKBENCH = re.compile(r"ukbench(\d{5})")
+
+
+def read_photos(
+    labelled: Sequence[Path], unlabelled: Sequence[Path]
+) -> tuple[list[list[str]], list[str]]:
+    """Each class's photos, and the photos with no class, less those that cannot be read."""
+    if not labelled and not unlabelled:
+        raise InputError("there is nothing to train on; pass labelled data, or --unlabelled FOLDER")
+    groups = [paths for source in labelled for paths in read_classes(source.absolute()).values()]
+    singles = [path for folder in unlabelled for path in list_photos(folder.absolute())]
+    bad = unreadable([path for paths in groups for path in paths] + singles)
+    groups = [kept for paths in groups if (kept := [path for path in paths if path not in bad])]
+    return groups, [path for path in singles if path not in bad]
+
+
+def unreadable(paths: Sequence[str]) -> set[str]:
+    """Found now, so that no bad file stops the run hours in."""
+    bad = set()
+    for path in tqdm(paths, "checking photos", leave=False, disable=None):
+        try:
+            load_photo(path, max_side=32)
+        except ImageError as error:
+            tqdm.write(f"left out {error}", file=sys.stderr)
+            bad.add(path)
+    if bad.issuperset(paths):
+        raise InputError("none of the photos can be read; see the causes above")
+    return bad
 
 
 def read_classes(source: Path) -> Classes:
@@ -47,28 +79,9 @@ def _read_landmarks(table: Path) -> Classes:
     """`train.csv` or `train_clean.csv`. Photos lie anywhere below its folder, named by their id."""
     files = {Path(path).stem: path for path in list_photos(table.parent)}
     classes: Classes = collections.defaultdict(list)
-    try:
-        lines = table.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-    except UnicodeError as error:
-        raise InputError(f"{table} is not UTF-8 text; save it as 'CSV UTF-8'") from error
-    lines = [line for line in lines if line.strip(" ,;\t\r\n")]
-    # `train_clean.csv` puts all of a landmark's ids in one field, which can pass csv's default.
-    csv.field_size_limit(max([csv.field_size_limit(), *map(len, lines)]))
-    delimiter = max(",;\t", key="".join(lines[:1]).count)
-    rows = csv.reader(lines, delimiter=delimiter)
-    header = [name.strip().lower() for name in next(rows, [])]
-    ids = "images" if "images" in header else "id"
-    if not {ids, "landmark_id"} <= set(header):
-        raise InputError(
-            f"{table} starts with {header}; its first line must name the columns "
-            "landmark_id and either id or images"
-        )
-    for row in rows:
-        fields = dict(zip(header, map(str.strip, row), strict=False))
-        if len(row) > len(header) or not fields.get("landmark_id") or not fields.get(ids):
-            raise InputError(f"{table}: the row {row} does not fit the columns {header}")
-        for photo in fields[ids].split():
+    for row in read_table(table, photos=("images", "id"), landmark=("landmark_id",)):
+        for photo in row["photos"].split():
             if photo not in files:
                 raise InputError(f"{table} lists {photo!r}, but no such photo is in {table.parent}")
-            classes[fields["landmark_id"]].append(files[photo])
+            classes[row["landmark"]].append(files[photo])
     return dict(classes)

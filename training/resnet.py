@@ -63,8 +63,15 @@ class ResNet(nn.Module):
     def last_stages(self, count: int) -> list[nn.Module]:
         return [self.stem, *self.stages][-count:]
 
+    def feature_map(self, pixels: Tensor) -> Tensor:
+        """(B, 3, S, S) -> conv5, (B, (S/32)^2, D)."""
+        return self.stages[3](self._conv4(pixels)).flatten(2).transpose(1, 2)
+
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 3, S, S) -> shallow (B, (S/16)^2, C), deep (B, D)."""
-        x = F.max_pool2d(F.relu(self.stem(pixels)), 3, 2, 1)
-        shallow = self.stages[2](self.stages[1](self.stages[0](x)))
+        shallow = self._conv4(pixels)
         return shallow.flatten(2).transpose(1, 2), generalised_mean(self.stages[3](shallow))
+
+    def _conv4(self, pixels: Tensor) -> Tensor:
+        x = F.max_pool2d(F.relu(self.stem(pixels)), 3, 2, 1)
+        return self.stages[2](self.stages[1](self.stages[0](x)))

@@ -13,8 +13,9 @@ HEAD_WIDTH = 64
 
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, gelu: str = "none") -> None:
         super().__init__()
+        self.gelu = gelu
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
@@ -34,7 +35,7 @@ class Block(nn.Module):
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, scale=1.0)
         x = x + self.proj(mixed.transpose(1, 2).flatten(2))
-        return x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        return x + self.fc2(F.gelu(self.fc1(self.norm2(x)), approximate=self.gelu))
 
 
 class VisionTransformer(nn.Module):
@@ -48,7 +49,7 @@ class VisionTransformer(nn.Module):
         super().__init__()
         width = weights["layernorm.weight"].numel()
         depth = sum(name.endswith("norm1.weight") for name in weights)
-        if not taps or not all(0 < tap < depth for tap in taps):
+        if not all(0 < tap < depth for tap in taps):
             raise ValueError(f"taps must name blocks from 1 to {depth - 1}, not {list(taps)}")
         if any(size % PATCH for size in sizes):
             raise ValueError(f"image sizes must be multiples of {PATCH}, not {sizes}")
@@ -69,11 +70,16 @@ class VisionTransformer(nn.Module):
     def last_stages(self, count: int) -> list[nn.Module]:
         return [*self.blocks[-count:], self.norm]
 
+    def feature_map(self, pixels: Tensor) -> Tensor:
+        """(B, 3, S, S) -> the last block's patch tokens, (B, (S/14)^2, C)."""
+        x = self._tokens(pixels)
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x[:, 1:])
+
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 3, S, S) -> shallow (B, (S/14)^2, C), deep (B, C)."""
-        x = self.patches(pixels).flatten(2).transpose(1, 2)
-        x = x + self.get_buffer(f"positions{pixels.shape[-1]}")
-        x = torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
+        x = self._tokens(pixels)
         shallow = []
         for number, block in enumerate(self.blocks, 1):
             x = block(x, class_token_only=number == len(self.blocks))
@@ -81,7 +87,12 @@ class VisionTransformer(nn.Module):
                 # Spelled out, since TensorRT 10.3 is not known to take a norm with no bias.
                 gain, bias = torch.ones_like(self.norm.weight), torch.zeros_like(self.norm.bias)
                 shallow.append(F.layer_norm(x[:, 1:], x.shape[-1:], gain, bias, eps=1e-6))
-        return torch.cat(shallow, dim=-1), self.norm(x[:, 0])
+        return torch.cat(shallow, dim=-1) if shallow else x[..., :0], self.norm(x[:, 0])
+
+    def _tokens(self, pixels: Tensor) -> Tensor:
+        x = self.patches(pixels).flatten(2).transpose(1, 2)
+        x = x + self.get_buffer(f"positions{pixels.shape[-1]}")
+        return torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
 
 
 def _resize_positions(positions: Tensor, side: int) -> Tensor:

@@ -18,6 +18,7 @@ class ModelConfig(Settings, frozen=True):
     training_size: Side = 512
     trainable_stages: Count = 0  # of the backbone, counted from its end
     whitening_rank: Count = 0  # 0: a full matrix
+    whitening_start: Count = 0  # directions that start whitened, from the data; 0: none
     attention_width: PositiveCount = 512
     attention_quantile: Share = 0.5
     # TensorRT's TopK takes no more.

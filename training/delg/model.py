@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdk.errors import InputError
+from training.backbone import Normalise, build_backbone
 from training.delg.config import ModelConfig
-from training.resnet import ResNet
-from training.vit import VisionTransformer
 
 LOCAL_WIDTH = 128
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+_WITHIN = 0.4
 
 
 class Whitening(nn.Module):
@@ -28,6 +26,29 @@ class Whitening(nn.Module):
         self.down = nn.Linear(width, rank, bias=False) if rank else nn.Identity()
         self.up = nn.Linear(rank or width, width, bias=False)
         nn.init.zeros_(self.up.weight)
+
+    def start_from(self, groups: Sequence[Tensor], directions: int) -> None:
+        """Centre the vectors of each class, and flatten the directions in which they vary most.
+
+        What varies within a class counts extra, since that is viewpoint and light.
+        """
+        units = [F.normalize(group.float(), dim=-1) for group in groups]
+        self.centre.copy_(torch.cat(units).mean(dim=0))
+        count = min(directions, self.up.in_features, len(self.centre) - 1, len(groups) - 1)
+        if not count:
+            return
+        total = (torch.cat(units) - self.centre).double()
+        within = torch.cat([unit - unit.mean(dim=0) for unit in units]).double()
+        spread = F.normalize(torch.stack([total.ravel(), within.ravel()]), dim=1).view(
+            2, *total.shape
+        )
+        covariance = (1 - _WITHIN) * spread[0].T @ spread[0] + _WITHIN * spread[1].T @ spread[1]
+        variances, axes = (x.flip(-1).float() for x in torch.linalg.eigh(covariance))
+        axes, gains = axes[:, :count], (variances[count] / variances[:count]).sqrt() - 1
+        if isinstance(self.down, nn.Linear):
+            self.down.weight[:count], self.up.weight[:, :count] = axes.T, axes * gains
+        else:
+            self.up.weight.copy_((axes * gains) @ axes.T)
 
     def forward(self, pooled: Tensor) -> Tensor:
         centred = F.normalize(pooled.float(), dim=-1) - self.centre
@@ -59,23 +80,19 @@ class Delg(nn.Module):
     def __init__(self, config: ModelConfig, backbone_file: bytes) -> None:
         super().__init__()
         self.config = config
-        self.backbone = _backbone(config, backbone_file).requires_grad_(False)
-        if config.trainable_stages:
-            for stage in self.backbone.last_stages(config.trainable_stages):
-                stage.requires_grad_(True)
+        sizes = [*config.sizes, config.training_size]
+        self.backbone = build_backbone(
+            config.backbone, backbone_file, sizes, config.taps, config.trainable_stages
+        )
+        self.normalise = Normalise()
         width = self.backbone.shallow_width
+        if not width:
+            raise InputError(f"the ViT {config.backbone!r} needs model.taps, such as [4, 6, 8]")
         self.whitening = Whitening(self.backbone.deep_width, config.whitening_rank)
         self.attention = Attention(width, config.attention_width)
         self.encoder = nn.Linear(width, LOCAL_WIDTH)
         self.decoder = nn.Linear(LOCAL_WIDTH, width)
         self.register_buffer("attention_threshold", torch.zeros(()))
-        for name, values in (("mean", _IMAGENET_MEAN), ("deviation", _IMAGENET_DEVIATION)):
-            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
-
-    def normalise(self, images: Tensor) -> Tensor:
-        """uint8 (B, S, S, 3) -> float (B, 3, S, S). TensorRT needs the cast to come first."""
-        pixels = images.float().permute(0, 3, 1, 2)
-        return (pixels - self.get_buffer("mean")) / self.get_buffer("deviation")
 
     def cell_centres(self, side: int) -> Tensor:
         """(N, 2): x and y of each cell of the shallow map, in the unit square."""
@@ -84,10 +101,6 @@ class Delg(nn.Module):
             torch.arange(math.ceil(side / stride)) * stride + self.backbone.first_centre
         ) / side
         return torch.stack(torch.meshgrid(along, along, indexing="xy"), dim=-1).flatten(0, 1)
-
-    def describe(self, images: Tensor) -> Tensor:
-        """Global vectors at one scale."""
-        return self.whitening(self.backbone(self.normalise(images))[1])
 
 
 class Extraction(nn.Module):
@@ -99,7 +112,9 @@ class Extraction(nn.Module):
         super().__init__()
         self.model = model
         self.sizes = sorted(model.config.sizes, reverse=True)
-        self.register_buffer("centres", torch.cat([model.cell_centres(s) for s in self.sizes]))
+        # Nudged, so that no two scales share a position: the gate tells features apart by it.
+        centres = [model.cell_centres(size) + 5e-5 * n for n, size in enumerate(self.sizes)]
+        self.register_buffer("centres", torch.cat(centres))
         self.count = min(model.config.local_count, len(self.get_buffer("centres")))
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -122,18 +137,3 @@ class Extraction(nn.Module):
             F.embedding(cells, self.get_buffer("centres")),
             attention,
         )
-
-
-def _backbone(config: ModelConfig, file: bytes) -> VisionTransformer | ResNet:
-    try:
-        weights = {name: weight.float() for name, weight in safetensors.torch.load(file).items()}
-        if "embeddings.cls_token" in weights:
-            return VisionTransformer(weights, [*config.sizes, config.training_size], config.taps)
-        return ResNet(weights)
-    except ValueError as error:
-        raise InputError(f"the backbone {config.backbone!r}: {error}") from error
-    except (KeyError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"the backbone {config.backbone!r} cannot be used ({error}); give the safetensors of "
-            "a DINOv2 from transformers, or of a bottleneck ResNet from timm or torchvision"
-        ) from error

@@ -25,8 +25,8 @@ from training.delg.codebook import learn_codebook
 from training.delg.config import DelgConfig
 from training.delg.losses import DelgObjective, match_logits
 from training.delg.model import Delg
-from training.delg.views import view_pair
 from training.state import load_trained_state, trained_state
+from training.views import view_pair
 
 WORKING_SIDE = 640
 _CHUNK = 8
@@ -93,12 +93,13 @@ class DelgTask:
         return groups
 
     def initialise(self) -> None:
-        """Centre the global vectors, and start each class at its photos, not at random."""
+        """Start the whitening from the data, and start each class at its photos."""
         groups = [paths[:_PHOTOS_PER_CLASS] for paths in self._classes]
         paths = tqdm([path for group in groups for path in group], "reading classes", leave=False)
         pooled = self._pooled(self._plain(path) for path in paths)
         if self._start is None:
-            self.model.whitening.centre.copy_(F.normalize(pooled, dim=-1).mean(dim=0))
+            by_class = pooled.split([len(group) for group in groups])
+            self.model.whitening.start_from(by_class, self.config.model.whitening_start)
         else:
             load_trained_state(self.model, trained_state(self.model) | self._start.part("model"))
         vectors = self.model.whitening(pooled).split([len(group) for group in groups])

@@ -1,0 +1,120 @@
+"""The text paths. Each takes word vectors padded on the right, and gives unit vectors."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from training import siglip
+from training.semantic.config import ModelConfig
+
+
+def linear_recurrence(keep: Tensor, new: Tensor) -> Tensor:
+    """c_t = keep_t c_(t-1) + new_t along axis 1, in log2(T) passes over the whole sequence."""
+    length, reach = keep.shape[1], 1
+    while reach < length:
+        new = torch.cat([new[:, :reach], new[:, reach:] + keep[:, reach:] * new[:, :-reach]], dim=1)
+        if 2 * reach < length:
+            keep = torch.cat([keep[:, :reach], keep[:, reach:] * keep[:, :-reach]], dim=1)
+        reach *= 2
+    return new
+
+
+class SruLayer(nn.Module):
+    """The first form of the simple recurrent unit, whose gates do not read the state."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.gates = nn.Linear(inputs, 2 * width)
+        self.candidate = nn.Linear(inputs, width, bias=False)
+        self.highway = nn.Identity() if inputs == width else nn.Linear(inputs, width, bias=False)
+        with torch.no_grad():  # so that a caption's first words still count at its end
+            self.gates.bias[:width] += 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        forget, reset = self.gates(x).sigmoid().chunk(2, dim=-1)
+        state = linear_recurrence(forget, (1 - forget) * self.candidate(x))
+        return reset * state.tanh() + (1 - reset) * self.highway(x)
+
+
+class Sru(nn.Module):
+    def __init__(self, word_width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(word_width)
+        widths = [word_width] + [config.width] * (config.layers - 1)
+        self.layers = nn.ModuleList(SruLayer(inputs, config.width) for inputs in widths)
+        self.dropout = nn.Dropout(config.text_dropout)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """(B, T, W) and (B, T) -> the top layer's output at the last real token."""
+        x = self.norm(tokens)
+        for layer in self.layers:
+            x = layer(self.dropout(x))
+        is_last = torch.cat([mask[:, :-1] - mask[:, 1:], mask[:, -1:]], dim=1)
+        return F.normalize((x * is_last[..., None]).sum(dim=1).float(), dim=-1)
+
+
+class Lstm(nn.Module):
+    """Unrolled, so that it exports as plain products. Padding leaves the state as it is."""
+
+    def __init__(self, inputs: int, width: int, backwards: bool = False) -> None:
+        super().__init__()
+        self.reading = nn.Linear(inputs, 4 * width)
+        self.recurrence = nn.Linear(width, 4 * width, bias=False)
+        self.backwards = backwards
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """(..., T, C) and (..., T) -> the last state, (..., width)."""
+        read, steps = self.reading(x), range(x.shape[-2])
+        output = cell = read[..., 0, : self.recurrence.in_features] * 0
+        for t in reversed(steps) if self.backwards else steps:
+            take, keep, new, show = (read[..., t, :] + self.recurrence(output)).chunk(4, dim=-1)
+            real, changed = (
+                mask[..., t : t + 1],
+                keep.sigmoid() * cell + take.sigmoid() * new.tanh(),
+            )
+            cell = cell + real * (changed - cell)
+            output = output + real * (show.sigmoid() * changed.tanh() - output)
+        return output
+
+
+class RecipeEncoder(nn.Module):
+    """AdaMine's: a bi-LSTM over the ingredients, and two levels of LSTM over the instructions."""
+
+    def __init__(self, word_width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.recipe_width
+        self.norm = nn.LayerNorm(word_width)
+        self.forwards, self.backwards = (Lstm(word_width, width, back) for back in (False, True))
+        self.sentence, self.method = Lstm(word_width, width), Lstm(width, width)
+        self.projection = nn.Linear(3 * width, config.width)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """(B, lines, T, W) and (B, lines, T), the ingredients' lines first."""
+        count, words, lines = self.config.ingredients, self.norm(tokens), mask[..., 0]
+        weights = mask[:, :count, :, None]
+        ingredients = (words[:, :count] * weights).sum(dim=2) / weights.sum(dim=2).clamp(min=1)
+        sentences = self.sentence(words[:, count:], mask[:, count:])
+        parts = [
+            self.forwards(ingredients, lines[:, :count]),
+            self.backwards(ingredients, lines[:, :count]),
+            self.method(sentences, lines[:, count:]),
+        ]
+        x = self.projection(torch.cat(parts, dim=-1)).float()
+        return F.normalize(x.tanh() if self.config.tanh else x, dim=-1)
+
+
+class PretrainedText(nn.Module):
+    """SigLIP 2's text tower, frozen, under a projection."""
+
+    def __init__(self, weights: siglip.Weights, config: ModelConfig) -> None:
+        super().__init__()
+        self.tower = siglip.TextTower(weights).requires_grad_(False)
+        self.projection = nn.Linear(self.tower.head.out_features, config.width)
+
+    def project(self, vectors: Tensor) -> Tensor:
+        return F.normalize(self.projection(vectors).float(), dim=-1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.project(self.tower(tokens))

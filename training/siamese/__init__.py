@@ -1,0 +1,1 @@
+"""Koch, Zemel and Salakhutdinov, "Siamese neural networks for one-shot image recognition", 2015."""
