@@ -23,6 +23,12 @@ def npz(arrays: Arrays) -> bytes:
     return file.getvalue()
 
 
+def npy(array: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
 class Draft(Bundle):
     """Reads like a bundle, with new files held in memory over those of `base`."""
 
@@ -37,6 +43,9 @@ class Draft(Bundle):
 
     def read(self, name: str) -> bytes:
         return self._base.read(name) if self._base and name not in self._new else self._new[name]
+
+    def mapped(self, name: str) -> np.ndarray:
+        return np.load(io.BytesIO(self.read(name)), allow_pickle=False)
 
     def publish(self, folder: Path) -> Bundle:
         """Killed at any moment, this leaves no bundle, the old one or the new one, each whole."""

@@ -8,72 +8,40 @@ import logging
 import warnings
 from collections.abc import Iterator
 
-import msgspec
-import numpy as np
 import torch
 from onnx import ModelProto
 from torch import nn
 
-from engines.backbones import read_backbone
 from export.draft import Draft, npz
 from export.graphs import Rewrite
-from export.samples import gate_photos
+from export.networks import Network, fill
 from export.sources import Source
-from sdk.bundle import Arrays, Graph, Manifest, Tensor, reference_file
-from sdk.extractor import GRAPH, codebook_file
-from sdk.local import KINDS
-from sdk.retriever import TASK
-from training.checkpoint import Checkpoint
-from training.delg.config import ModelConfig
-from training.delg.model import Delg, Extraction
-from training.state import load_trained_state
+from sdk.bundle import Arrays, Graph, Tensor, reference_file
 
 OPSET = 18  # LayerNorm is one operator from 17, and TensorRT 10.3 reads up to 20
 MAX_BATCH = 8
 
 
-def load_network(checkpoint: Checkpoint) -> Extraction:
-    config = msgspec.convert(checkpoint.notes["config"]["model"], ModelConfig)
-    model = Delg(config, read_backbone(config.backbone, checkpoint.notes["backbone_sha256"]))
-    load_trained_state(model, checkpoint.part("model"))
-    return Extraction(model).eval().requires_grad_(False)
-
-
-def new_bundle(source: Source) -> tuple[Draft, dict[str, ModelProto]]:
+def new_bundle(source: Source) -> tuple[Draft, Iterator[tuple[str, ModelProto]]]:
     """A bundle with everything but its graphs, and those in FP32, yet to pass the gate."""
-    network = load_network(source.checkpoint)
-    settings = {
-        "working_side": source.checkpoint.notes["working_side"],
-        "image_side": max(network.sizes),
-        "attention_threshold": network.model.get_buffer("attention_threshold").item(),
-        "local_features": network.model.config.local_features,
-    }
-    photos = gate_photos(settings["working_side"])
-    inputs = {"image": np.stack([photo.squashed(settings["image_side"]) for photo in photos])}
-    results = network(torch.tensor(inputs["image"]))
-    outputs = {name: x.numpy() for name, x in zip(network.output_names, results, strict=True)}
-    graph = Graph(
-        inputs=_tensors(inputs),
-        outputs=_tensors(outputs),
-        located_by={"descriptors": "positions", "attention": "positions"},
-        max_batch=MAX_BATCH,
-    )
-    draft = Draft(
-        Manifest(
-            source.name,
-            source.revision,
-            TASK,
-            source.fingerprint,
-            source.licence,
-            settings,
-            graphs={GRAPH: graph},
-            files={},
+    draft, networks = fill(source)
+    for name, network in networks.items():
+        outputs = run(network)
+        draft.put(reference_file(name), npz(network.inputs | outputs))
+        draft.manifest.graphs[name] = Graph(
+            _tensors(network.inputs), _tensors(outputs), network.located_by, MAX_BATCH
         )
+    return draft, (
+        (name, to_onnx(n.module, n.inputs, list(n.outputs))) for name, n in networks.items()
     )
-    draft.put(reference_file(GRAPH), npz(inputs | outputs))
-    for name in {kind.source for kind in KINDS.values()}:
-        draft.put(codebook_file(name), npz(source.checkpoint.part(f"codebook.{name}")))
-    return draft, {GRAPH: to_onnx(network, inputs, list(outputs))}
+
+
+def run(network: Network, device: str = "cpu") -> Arrays:
+    inputs = network.exact_inputs or network.inputs
+    results = network.module.to(device)(*(torch.tensor(x, device=device) for x in inputs.values()))
+    results = results if isinstance(results, tuple) else (results,)
+    pairs = zip(network.outputs, results, strict=True)
+    return {name: result.float().cpu().numpy() for name, result in pairs}
 
 
 def to_onnx(network: nn.Module, inputs: Arrays, outputs: list[str]) -> ModelProto:

@@ -91,27 +91,27 @@ def element_types(model: ModelProto) -> dict[str, int]:
     return {name: tensor.elem_type for name, tensor in _typed_values(model).items()}
 
 
+def shapes(model: ModelProto) -> dict[str, list[int]]:
+    """For one item. An axis that cannot be inferred is 0."""
+    return {n: [dim.dim_value for dim in t.shape.dim] for n, t in _typed_values(model).items()}
+
+
 def multiply_adds(model: ModelProto) -> dict[str, int]:
     """The arithmetic of each product for one item, attention's included, by its output's name."""
-    values = _typed_values(model)
-
-    def shape(name: str) -> list[int]:
-        return [dim.dim_value for dim in values[name].shape.dim]
-
-    counts = {}
+    shape, counts = shapes(model), {}
     for node in model.graph.node:
         if node.op_type in PRODUCTS:
             depth = (
-                shape(node.input[1])[1:] if node.op_type == "Conv" else shape(node.input[0])[-1:]
+                shape[node.input[1]][1:] if node.op_type == "Conv" else shape[node.input[0]][-1:]
             )
-            counts[node.output[0]] = math.prod(shape(node.output[0]) + depth)
+            counts[node.output[0]] = math.prod(shape[node.output[0]] + depth)
             if not counts[node.output[0]] or not depth:
                 raise ValueError(f"the shape of {node.output[0]} cannot be inferred")
     return counts
 
 
 class Rewrite:
-    """Builds a graph node by node from another, and keeps only the constants still in use."""
+    """Builds a graph node by node from another, and keeps only what its outputs need."""
 
     def __init__(self, source: ModelProto) -> None:
         self.source = source
@@ -140,15 +140,20 @@ class Rewrite:
 
     def finish(self) -> ModelProto:
         old = self.source.graph
-        used = {name for node in self.nodes for name in node.input}
-        constants = [tensor for name, tensor in self.constants.items() if name in used]
-        graph = helper.make_graph(self.nodes, old.name, old.input, old.output, constants)
-        return helper.make_model(
-            graph,
+        used, nodes = {value.name for value in old.output}, []
+        for node in reversed(self.nodes):
+            if used.intersection(node.output):
+                used.update(node.input)
+                nodes.append(node)
+        model = helper.make_model(
+            helper.make_graph(nodes[::-1], old.name, old.input, old.output),
             opset_imports=self.source.opset_import,
             ir_version=self.source.ir_version,
             producer_name="embedx",
         )
+        # Added last, since each helper above copies what it is given.
+        model.graph.initializer.extend(t for name, t in self.constants.items() if name in used)
+        return model
 
 
 def set_cast_target(node: NodeProto, old: int, new: int) -> None:

@@ -12,8 +12,6 @@ from onnx import ModelProto, helper
 from export.graphs import FLOAT, Layer, Rewrite, attribute, peak_along, shaped_along, weight_layers
 from export.ranges import Channels
 
-# x86 CPUs without VNNI add pairs of uint8 x int8 products in 16 bits: 2 * 255 * 64 still fits.
-CPU_WEIGHT_LIMIT = 64
 _END = 1 << 30  # past the end of any axis
 
 
@@ -37,7 +35,7 @@ def quantise(
             continue
         name, weight = node.output[0], node.input[1]
         if weight not in rounded:
-            rounded[weight] = _round(layer, channels[weight], CPU_WEIGHT_LIMIT if for_cpu else 127)
+            rounded[weight] = _round(layer, channels[weight], for_cpu)
         values, scales, correction = rounded[weight]
         bias_inputs = []
         if len(node.input) > 2:
@@ -52,10 +50,18 @@ def quantise(
     return graph.finish()
 
 
-def _round(layer: Layer, inputs: Channels, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _round(
+    layer: Layer, inputs: Channels, for_cpu: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """int8 weights, a scale per output channel, and the bias that cancels their mean error."""
     weight = layer.weight
-    scales = np.maximum(peak_along(weight, layer.out_axis), 1e-12) / limit
+    peaks = peak_along(weight, layer.out_axis)
+    if for_cpu:
+        # x86 without VNNI adds two neighbouring uint8 x int8 products in 16 bits, so two
+        # neighbouring weights may sum to 128 at most. Each may gain a half in rounding.
+        neighbours = weight + np.roll(weight, 1, layer.in_axis)
+        peaks = np.maximum(peaks, peak_along(neighbours, layer.out_axis))
+    scales = np.maximum(peaks, 1e-12) / 127
     values = np.rint(weight / scales)
     error = (weight - values * scales) * shaped_along(inputs.mean, layer.in_axis, weight.ndim)
     correction = np.moveaxis(error, layer.out_axis, 0).reshape(scales.size, -1).sum(axis=1)

@@ -11,8 +11,11 @@ from export.engine import Built, Target, build_engine
 from export.errors import ExportError
 from export.sources import Source
 from export.variants import Say, Variants
+from sdk.backends.engine_files import FOLDER as ENGINES
 from sdk.bundle import MANIFEST, Bundle
 from sdk.errors import BackendError, BundleError
+from sdk.text import TABLE_FILE, TOKENIZER_FILE
+from sdk.verifier import HEAD_FILE
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ def _draft(source: Source | Bundle, out: Path, options: Options, say: Say) -> tu
 
     say(f"{source.name}: converting from PyTorch")
     draft, graphs = new_bundle(source)
-    for graph, model in graphs.items():
+    for graph, model in graphs:
         Variants(draft, graph, None, say).admit("fp32", model)
     return draft, True
 
@@ -107,10 +110,8 @@ def _is_free(folder: Path) -> bool:
         return False
     names = {path.name for path in folder.glob("[!.]*")}
     ours = {n for n in names if n.endswith((".onnx", ".npz")) and n.count(".") == 2}
-    return not names or (
-        any(name.endswith(".reference.npz") for name in ours)
-        and names - ours <= {MANIFEST, "engines"}
-    )
+    named = {MANIFEST, ENGINES, HEAD_FILE, TOKENIZER_FILE, TABLE_FILE}
+    return not names or (any(n.endswith(".reference.npz") for n in ours) and names - ours <= named)
 
 
 def _add_engines(

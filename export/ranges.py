@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, helper
 
-from export.graphs import FLOAT, Rewrite, element_types, weight_layers
+from export.graphs import FLOAT, element_types, weight_layers
 from sdk.backends.onnx_runtime import create_session
 from sdk.bundle import Arrays
 from sdk.machine import thread_budget
@@ -52,10 +52,10 @@ def layer_channels(model: ModelProto, inputs: Arrays) -> dict[str, Channels]:
 
 def _observe(model: ModelProto, inputs: Arrays, names: list[str]) -> Iterator[list[np.ndarray]]:
     """The named tensors, for one item at a time."""
-    probe = Rewrite(model)
-    probe.nodes.extend(model.graph.node)
-    outputs = [probe.add("Identity", [name], f"{name}/seen") for name in names]
-    observed = probe.finish()
+    observed = ModelProto()
+    observed.CopyFrom(model)
+    outputs = [f"{name}/seen" for name in names]
+    observed.graph.node.extend(helper.make_node("Identity", [n], [f"{n}/seen"]) for n in names)
     observed.graph.output.extend(helper.make_tensor_value_info(o, FLOAT, None) for o in outputs)
     session = create_session(observed.SerializeToString(), thread_budget())
     for i in range(len(next(iter(inputs.values())))):

@@ -1,17 +1,23 @@
-"""Real photos for calibration, the gate and the demo, from the scikit-image package."""
+"""Inputs for calibration, the gate and the demo. The photos come with scikit-image."""
 
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from export.errors import ExportError
+from sdk.bundle import Arrays, Bundle, Graph
+from sdk.drawings import load_strokes, reduced
 from sdk.errors import ImageError, InputError
 from sdk.files import image_files
-from sdk.images import Photo, load_photo
+from sdk.images import ImageSource, load_photo
+from sdk.text import TextInputs
 
 GATE = (
     "astronaut.png",
@@ -35,6 +41,42 @@ CALIBRATION = (
 )
 MOST_CALIBRATION_PHOTOS = 64
 
+_GATE_GLYPHS = "Ag3k&?Rx"
+_CALIBRATION_GLYPHS = "BEHMQSWaefjmrtz2457@#%"
+
+GATE_TEXTS = (
+    "a dog",
+    "Two children play football on a wet street.",
+    "the red door of an old stone church",
+    "a bowl of tomato soup with bread and butter",
+    "ein gelbes Fahrrad vor einem Laden",
+    "雪の中を走る電車",
+    "blue running shoes, size 42",
+    "A woman in a green coat waits under an umbrella while a bus passes behind her at night.",
+)
+CALIBRATION_TEXTS = (
+    "cat",
+    "a man",
+    "the sky",
+    "A black and white bird sits on a wooden fence.",
+    "Three people are climbing a rocky hill above the sea.",
+    "a little girl in a pink dress jumps into a swimming pool",
+    "a plate of fried rice with egg, onion and peas",
+    "stainless steel kettle 1.7 l",
+    "a screenshot of a table with numbers",
+    "un cheval brun dans un champ",
+    "una playa al atardecer con dos barcos",
+    "старый мост через реку",
+    "一只在沙发上睡觉的猫",
+    "a crowd watches a band on a stage lit in purple",
+    "close-up of a scratched circuit board",
+    "An old man with a white beard and a straw hat sells oranges, lemons and flowers from a cart "
+    "at the corner of a busy market, while two boys on bicycles stop to look and a brown dog "
+    "sleeps in the shade beneath it.",
+)
+
+Settings = Mapping[str, Any]
+
 
 def sample_path(name: str) -> Path:
     package = importlib.util.find_spec("skimage")
@@ -45,27 +87,59 @@ def sample_path(name: str) -> Path:
     return Path(package.origin).parent / "data" / name
 
 
-def gate_photos(max_side: int) -> list[Photo]:
-    return [load_photo(sample_path(name), max_side=max_side) for name in GATE]
+def gate_images(settings: Settings) -> Arrays:
+    samples = _glyphs(_GATE_GLYPHS) if settings.get("drawings") else map(sample_path, GATE)
+    return {"image": np.stack([_network_input(sample, settings) for sample in samples])}
 
 
-def calibration_photos(
-    folder: Path | None, max_side: int, say: Callable[[str], None]
-) -> list[Photo]:
-    """Photos spread evenly over `folder`, or the sample photos, whole and in close-up."""
-    if folder is None:
-        whole = [load_photo(sample_path(name), max_side=max_side) for name in CALIBRATION]
-        boxes = [np.multiply(photo.pixels.size * 2, (0.3, 0.2, 0.8, 0.7)) for photo in whole]
-        return whole + [
-            load_photo(p.pixels, box=b.tolist()) for p, b in zip(whole, boxes, strict=True)
-        ]
-    paths = list(image_files(folder)) if folder.is_dir() else []
-    photos = []
-    for path in paths[:: max(1, -(-len(paths) // MOST_CALIBRATION_PHOTOS))]:
+def calibration_inputs(
+    bundle: Bundle, graph: Graph, folder: Path | None, say: Callable[[str], None]
+) -> Arrays:
+    """Images spread evenly over `folder`, or the samples. A text tower always takes the samples."""
+    if "image" not in graph.inputs:
+        return sample_texts(bundle, CALIBRATION_TEXTS)
+    settings = bundle.manifest.settings
+    samples: Iterable[ImageSource] = _sample_photos()
+    if folder is not None:
+        paths = list(image_files(folder)) if folder.is_dir() else []
+        samples = paths[:: max(1, -(-len(paths) // MOST_CALIBRATION_PHOTOS))]
+    elif settings.get("drawings"):
+        samples = _glyphs(_CALIBRATION_GLYPHS)
+    images = []
+    for sample in samples:
         try:
-            photos.append(load_photo(path, max_side=max_side))
+            images.append(_network_input(sample, settings))
         except ImageError as error:
             say(f"left out {error}")
-    if not photos:
+    if not images:
         raise InputError(f"{folder} holds no readable photos; calibrate on a folder that does")
-    return photos
+    return {"image": np.stack(images)}
+
+
+def sample_texts(bundle: Bundle, texts: Sequence[str]) -> Arrays:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # a model for short texts cuts some
+        return TextInputs(bundle)(texts)
+
+
+def _network_input(sample: ImageSource, settings: Settings) -> np.ndarray:
+    if settings.get("drawings"):
+        return reduced(load_strokes(sample), settings["image_side"])
+    photo = load_photo(sample, max_side=settings["working_side"])
+    return photo.squashed(settings["image_side"], settings.get("resample", "bicubic"))
+
+
+def _sample_photos() -> Iterator[Image.Image]:
+    """Whole, then in close-up."""
+    whole = [load_photo(sample_path(name)).pixels for name in CALIBRATION]
+    yield from whole
+    for image in whole:
+        yield image.crop(tuple(np.multiply(image.size * 2, (0.3, 0.2, 0.8, 0.7))))
+
+
+def _glyphs(characters: str) -> Iterator[Image.Image]:
+    font = ImageFont.load_default(80)
+    for character in characters:
+        sheet = Image.new("L", (128, 128), 255)
+        ImageDraw.Draw(sheet).text((24, 12), character, font=font)
+        yield sheet

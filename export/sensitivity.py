@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from onnx import ModelProto
+import numpy as np
+from onnx import ModelProto, helper
 from tqdm import tqdm
 
-from export.graphs import layers_by_weight, multiply_adds
+from export.graphs import FLOAT, Rewrite, layers_by_weight, multiply_adds, weight_layers
 from export.int8 import quantise
-from export.ranges import layer_channels
+from export.ranges import Channels, layer_channels
 from export.smoothing import smooth
-from sdk.backends.onnx_runtime import OnnxRuntime
+from sdk.backends.onnx_runtime import OnnxRuntime, create_session
 from sdk.bundle import Arrays, Graph
 from sdk.gate import LIMITS, compare
 from sdk.machine import thread_budget
@@ -24,7 +25,7 @@ LEAST_SHARE = 0.5
 _BUDGET = (1 - LIMITS["int8"].mean) * 0.55
 _STRENGTHS = (0.5, 0.65, 0.8)
 _TRIAL_ITEMS = 6
-_LAYER_TRIAL_ITEMS = 2
+_LAYER_TRIAL_ITEMS = 1
 _NARROWEST = 32  # input channels; fewer gain nothing from INT8
 _SMALLEST_SHARE = 2e-4
 
@@ -71,11 +72,11 @@ def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bo
         return quantise(smoothed, channels, weights, for_cpu=for_cpu)
 
     if min(errors.values()) > _BUDGET:
-        harm = {
-            weight: error(with_int8([weight]), _LAYER_TRIAL_ITEMS) / shares[weight]
-            for weight in tqdm(candidates, "measuring each layer", leave=False, disable=None)
-        }
-        candidates.sort(key=harm.__getitem__)
+        few = {name: x[:_LAYER_TRIAL_ITEMS] for name, x in trial.items()}
+        harm = _harm(smoothed, channels, graph, few, for_cpu)
+        progress = tqdm(candidates, "measuring each layer", leave=False, disable=None)
+        costs = {weight: harm(weight) / shares[weight] for weight in progress}
+        candidates.sort(key=costs.__getitem__)
         reached = list(itertools.accumulate(shares[weight] for weight in candidates))
         fewest = bisect.bisect_right(reached, LEAST_SHARE) + 1
         more = bisect.bisect_left(
@@ -86,3 +87,34 @@ def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bo
         candidates = candidates[: fewest + more]
     share = sum(shares[weight] for weight in candidates)
     return Quantised(with_int8(candidates), share, len(groups) - len(candidates))
+
+
+def _harm(
+    model: ModelProto, channels: dict[str, Channels], graph: Graph, inputs: Arrays, for_cpu: bool
+) -> Callable[[str], float]:
+    """The error from rounding one layer's input alone. One session serves all, by switches."""
+    probe, weights = Rewrite(model), list(channels)
+    layers = weight_layers(model)
+    for node in model.graph.node:
+        if node.output[0] not in layers:
+            probe.keep(node)
+            continue
+        name, source = node.output[0], node.input[0]
+        place = probe.constant(f"{name}/place", np.array(weights.index(node.input[1])))
+        step = probe.add("Gather", ["steps", place], f"{name}/step")
+        counted = probe.add("Div", [source, step], f"{name}/counted")
+        rounded = probe.add("Round", [counted], f"{name}/rounded")
+        probe.keep(node, {0: probe.add("Mul", [rounded, step], f"{name}/coarse")})
+    switched = probe.finish()
+    switched.graph.input.append(helper.make_tensor_value_info("steps", FLOAT, [len(weights)]))
+    session = create_session(switched.SerializeToString(), thread_budget())
+    peaks = np.array([max(channels[w].peak.max(), 1e-6) for w in weights], np.float32)
+
+    def run(coarse: str | None) -> Arrays:
+        # A dynamic scale spans the input's own range; a static one its peak, both ways.
+        levels = np.where(np.array(weights) == coarse, 255 if for_cpu else 127, 2**23)
+        results = session.run(list(graph.outputs), inputs | {"steps": (peaks / levels).astype("f")})
+        return dict(zip(graph.outputs, results, strict=True))
+
+    expected = run(None)
+    return lambda weight: 1 - min(compare(graph, expected, run(weight)).mean.values())

@@ -10,6 +10,9 @@ from onnx import ModelProto
 from export.graphs import Rewrite, layers_by_weight, peak_along, shaped_along
 from export.ranges import Channels
 
+# Below this ratio of the highest channel to the median one, a product of its own does not pay.
+_OUTLIER = 4.5
+
 
 def smooth(
     model: ModelProto, channels: dict[str, Channels], strength: float
@@ -33,6 +36,13 @@ def smooth(
     factors: dict[str, str] = {}
     for weight, layers in layers_by_weight(model).items():
         layer, names = layers[0], [layer.node.output[0] for layer in layers]
+        before, *others = {scalable_constants(layer.node.input[0]) for layer in layers}
+        is_free = before and not others and all(readers[name] == len(layers) for name in before)
+        if not is_free and channels[weight].peak.max() < _OUTLIER * np.median(
+            channels[weight].peak
+        ):
+            smoothed[weight] = channels[weight]
+            continue
         divisor = _divisor(channels[weight].peak, graph.array(weight), layer.in_axis, strength)
         graph.constant(
             weight, graph.array(weight) * shaped_along(divisor, layer.in_axis, layer.weight.ndim)
@@ -40,8 +50,7 @@ def smooth(
         smoothed[weight] = Channels(
             channels[weight].peak / divisor, channels[weight].mean / divisor
         )
-        before, *others = {scalable_constants(layer.node.input[0]) for layer in layers}
-        if before and not others and all(readers[name] == len(layers) for name in before):
+        if is_free:
             for name in before:
                 graph.constant(
                     name, graph.array(name) / shaped_along(divisor, 0, graph.array(name).ndim)

@@ -25,6 +25,11 @@ class Source:
     @classmethod
     def shipped(cls, name: str) -> Source:
         recipe = RECIPES[name]
+        if recipe.paper == "siglip":  # used as published, so there are no weights of ours
+            pinned = BACKBONES[name]
+            notes = {"paper": "siglip", "config": {"model": {"backbone": name}}}
+            hashes = {"backbone_sha256": pinned.sha256 + pinned.tokenizer_sha256}
+            return cls(name, recipe.revision, recipe.licence, Checkpoint(notes | hashes, {}))
         return cls(name, recipe.revision, recipe.licence, Checkpoint.load(recipe.checkpoint))
 
     @classmethod
@@ -37,8 +42,14 @@ class Source:
                 f"{path} is the state of an unfinished run; repeat its `embedx train` command "
                 f"to finish it, then export the {CHECKPOINT_FILE} beside it"
             )
-        backbone = BACKBONES.get(checkpoint.notes["config"]["model"]["backbone"])
-        licence = f"{backbone.licence if backbone else 'your own'} backbone; heads trained by you"
+        used = [
+            BACKBONES[v]
+            for v in checkpoint.notes["config"]["model"].values()
+            if str(v) in BACKBONES
+        ]
+        licence = "; ".join(
+            ["trained by you", *{f"{b.repository} is {b.licence}": 0 for b in used}]
+        )
         name = path.parent.name if path.name == CHECKPOINT_FILE else path.stem
         return cls(f"{name}-trained" if name in RECIPES else name, 1, licence, checkpoint)
 
@@ -46,10 +57,8 @@ class Source:
     def fingerprint(self) -> str:
         """Of weights and preprocessing, so it is the same on every machine and in any precision."""
         notes = self.checkpoint.notes
-        model = notes["config"]["model"]
-        parts = {
-            "backbone": notes["backbone_sha256"],
-            "shapes": [notes["working_side"], model["sizes"], model["taps"], model["local_count"]],
+        parts = notes | {
+            "config": notes["config"]["model"],
             "arrays": {name: sha256(a.tobytes()) for name, a in self.checkpoint.arrays.items()},
         }
         return sha256(json.dumps(parts, sort_keys=True).encode())

@@ -15,9 +15,10 @@ from onnx import ModelProto
 from export.draft import Draft
 from export.errors import ExportError
 from export.fp16 import to_fp16, without_fp16
+from export.fusion import fuse
 from export.lint import lint
 from export.ranges import tensor_peaks
-from export.samples import calibration_photos
+from export.samples import calibration_inputs
 from export.sensitivity import LEAST_SHARE, run_on_cpu, to_int8
 from sdk.bundle import Arrays, graph_file, precision_of
 from sdk.gate import compare
@@ -74,10 +75,12 @@ class Variants:
         if variant == "int8":
             peaks = tensor_peaks(model, inputs)
             model = to_fp16(model, peaks)
+        else:
+            model = fuse(model)
         figures = {
             "int8_share": result.share,
             "float_layers": result.float_layers,
-            "calibration_photos": len(inputs["image"]),
+            "calibration_items": len(next(iter(inputs.values()))),
         }
         self.admit(variant, model, figures, peaks)
 
@@ -91,10 +94,9 @@ class Variants:
 
     @functools.cached_property
     def _calibration_inputs(self) -> Arrays:
-        settings = self._draft.manifest.settings
-        photos = calibration_photos(self._calibration, settings["working_side"], self._say)
-        images = [photo.squashed(settings["image_side"]) for photo in photos]
-        unseen = [x for x in images if not any(np.array_equal(x, y) for y in self._inputs["image"])]
-        if not unseen:
+        inputs = calibration_inputs(self._draft, self._spec, self._calibration, self._say)
+        name = next(iter(inputs))
+        unseen = [not any(np.array_equal(x, y) for y in self._inputs[name]) for x in inputs[name]]
+        if name == "image" and not any(unseen):
             raise ExportError(f"{self._calibration} holds only the gate's photos; pass your own")
-        return {"image": np.stack(unseen)}
+        return {name: array[unseen] for name, array in inputs.items()} if any(unseen) else inputs

@@ -1,0 +1,151 @@
+"""For each kind of checkpoint: its networks, and what else goes into its bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+from torch import nn
+
+from engines.backbones import read_backbone
+from export.draft import Draft, npy, npz
+from export.samples import GATE_TEXTS, gate_images, sample_texts
+from export.sources import Source
+from sdk import embedder, extractor, retriever, text, verifier
+from sdk.bundle import Arrays, Manifest
+from sdk.local import KINDS
+from sdk.locating import HeatmapRules
+from training import siglip
+from training.checkpoint import Checkpoint
+from training.delg import config as delg_config
+from training.delg.model import Delg, Extraction
+from training.semantic import config as semantic_config
+from training.semantic.model import Semantic
+from training.siamese import config as siamese_config
+from training.siamese.model import Siamese
+from training.state import load_trained_state
+
+
+@dataclass(frozen=True)
+class Network:
+    module: nn.Module
+    inputs: Arrays  # the gate's, as the SDK makes them
+    outputs: tuple[str, ...] = ("vector",)
+    located_by: dict[str, str] = field(default_factory=dict)
+    exact_inputs: Arrays | None = None  # for PyTorch, where the SDK's are rounded
+
+
+Networks = dict[str, Network]
+
+
+def fill(source: Source) -> tuple[Draft, Networks]:
+    """A draft with its settings and side files, and the networks that it still needs graphs of."""
+    task, prepare = _PAPERS[source.checkpoint.notes["paper"]]
+    identity = source.name, source.revision, task, source.fingerprint, source.licence
+    draft = Draft(Manifest(*identity, settings={}, graphs={}, files={}))
+    networks = prepare(source.checkpoint, draft)
+    for network in networks.values():
+        network.module.eval().requires_grad_(False)
+    return draft, networks
+
+
+def _backbone(checkpoint: Checkpoint, name: str) -> bytes:
+    return read_backbone(name, checkpoint.notes["backbone_sha256"])
+
+
+def _settle(draft: Draft, **settings: Any) -> None:
+    draft.manifest.settings.update(settings)
+
+
+def _delg(checkpoint: Checkpoint, draft: Draft) -> Networks:
+    config = msgspec.convert(checkpoint.notes["config"]["model"], delg_config.ModelConfig)
+    model = Delg(config, _backbone(checkpoint, config.backbone))
+    load_trained_state(model, checkpoint.part("model"))
+    _settle(
+        draft,
+        working_side=checkpoint.notes["working_side"],
+        image_side=max(config.sizes),
+        attention_threshold=model.get_buffer("attention_threshold").item(),
+        local_features=config.local_features,
+    )
+    for name in sorted({kind.source for kind in KINDS.values()}):
+        draft.put(extractor.codebook_file(name), npz(checkpoint.part(f"codebook.{name}")))
+    located_by = {"descriptors": "positions", "attention": "positions"}
+    inputs = gate_images(draft.manifest.settings)
+    return {
+        extractor.GRAPH: Network(Extraction(model), inputs, Extraction.output_names, located_by)
+    }
+
+
+def _siamese(checkpoint: Checkpoint, draft: Draft) -> Networks:
+    config = msgspec.convert(checkpoint.notes["config"]["model"], siamese_config.ModelConfig)
+    model = Siamese(config, b"" if config.takes_drawings else _backbone(checkpoint, config.tower))
+    load_trained_state(model, checkpoint.part("model"))
+    _settle(
+        draft,
+        working_side=checkpoint.notes["working_side"],
+        image_side=config.side,
+        drawings=config.takes_drawings,
+        geometry=config.geometry and not config.takes_drawings,
+    )
+    slope, geometry, offset = checkpoint.arrays["calibration"]
+    head = {
+        "weights": slope * checkpoint.arrays["model.head.weight"][0],
+        "bias": slope * checkpoint.arrays["model.head.bias"][0] + offset,
+        "geometry": geometry,
+    }
+    draft.put(verifier.HEAD_FILE, npz(head))
+    return {verifier.GRAPH: Network(model.tower, gate_images(draft.manifest.settings))}
+
+
+def _siglip(checkpoint: Checkpoint, draft: Draft) -> Networks:
+    name = checkpoint.notes["config"]["model"]["backbone"]
+    weights = siglip.read_weights(name)
+    _settle(draft, image_side=siglip.SIDE, resample="bilinear", heatmap=asdict(siglip.HEATMAP))
+    _settle(draft, length=siglip.LENGTH, lines=[], masked=False)
+    tokenizer, table, textual = (
+        siglip.tokenizer(name),
+        weights[siglip.TABLE],
+        siglip.TextTower(weights),
+    )
+    ids, _ = text.Tokeniser(tokenizer, siglip.LENGTH).encode(["background"])
+    visual = siglip.ImageTower(weights, textual(table[ids])[0].detach())
+    return _two_towers(draft, visual, textual, tokenizer, table.numpy())
+
+
+def _semantic(checkpoint: Checkpoint, draft: Draft) -> Networks:
+    config = msgspec.convert(checkpoint.notes["config"]["model"], semantic_config.ModelConfig)
+    model = Semantic(config, _backbone(checkpoint, config.backbone), checkpoint.notes["tokenizer"])
+    load_trained_state(model, checkpoint.part("model"))
+    heatmap = asdict(HeatmapRules(top_share=config.heatmap_share))
+    _settle(draft, image_side=config.side, resample="bicubic", heatmap=heatmap)
+    _settle(draft, length=config.tokens, lines=list(config.lines), masked=config.masked)
+    table = model.words.weight.detach().numpy()
+    return _two_towers(draft, model.visual, model.text, model.tokenizer, table)
+
+
+def _two_towers(
+    draft: Draft, visual: nn.Module, textual: nn.Module, tokenizer: str, table: np.ndarray
+) -> Networks:
+    settings = draft.manifest.settings
+    _settle(draft, working_side=3 * settings["image_side"])  # for the sample photos
+    draft.put(text.TOKENIZER_FILE, tokenizer.encode())
+    draft.put(text.TABLE_FILE, npy(table.astype(np.float16)))
+    texts = sample_texts(draft, GATE_TEXTS)
+    tokeniser = text.Tokeniser(tokenizer, settings["length"], settings["lines"])
+    exact = texts | {"tokens": table[tokeniser.encode(GATE_TEXTS, warn=False)[0]]}
+    return {
+        embedder.IMAGE_GRAPH: Network(visual, gate_images(settings), ("vector", "patches")),
+        embedder.TEXT_GRAPH: Network(textual, texts, exact_inputs=exact),
+    }
+
+
+_PAPERS: dict[str, tuple[str, Callable[[Checkpoint, Draft], Networks]]] = {
+    "delg": (retriever.TASK, _delg),
+    "siamese": (verifier.TASK, _siamese),
+    "siglip": (embedder.TASK, _siglip),
+    "semantic": (embedder.TASK, _semantic),
+}
