@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import io
-import pickle
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from sdk.errors import InputError
+from sdk.files import label_of
 from sdk.images import Box
 from training.photos import list_photos, read_classes
+from training.tables import read_plain_pickle
 
 
 @dataclass(frozen=True)
@@ -71,18 +71,12 @@ def _holidays(photos: list[str]) -> Dataset:
 
 
 def _folders(gallery: Path, query_folders: list[Path]) -> Dataset:
-    """A photo's label is its subfolder's name or, with none, its own name less the extension."""
-
-    def label(photo: str, folder: Path) -> str:
-        first, *rest = Path(photo).relative_to(folder).parts
-        return first if rest else Path(first).stem
-
     by_label = collections.defaultdict(set)
     photos = [p for p in list_photos(gallery) if not set(query_folders) & set(Path(p).parents)]
     for photo in photos:
-        by_label[label(photo, gallery)].add(photo)
+        by_label[label_of(photo, gallery)].add(photo)
     queries = [
-        Query(photo, frozenset(by_label[label(photo, folder)]), part=folder.name)
+        Query(photo, frozenset(by_label[label_of(photo, folder)]), part=folder.name)
         for folder in query_folders
         for photo in list_photos(folder)
     ]
@@ -126,22 +120,13 @@ def _revisited(path: Path) -> Dataset:
     return Dataset("revisited", gallery, queries)
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    """The official files are pickles. With no globals to call, a pickle cannot run code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it would call {module}.{name}")
-
-
 def read_ground_truth(path: Path) -> dict[str, Any]:
-    try:
-        truth = _PlainUnpickler(io.BytesIO(path.read_bytes())).load()
-        return {key: list(truth[key]) for key in ("imlist", "qimlist", "gnd")}
-    except Exception as error:  # unpickling raises almost anything on bad bytes
+    truth = read_plain_pickle(path)
+    if not isinstance(truth, dict) or not {"imlist", "qimlist", "gnd"} <= set(truth):
         raise InputError(
-            f"{path} is not a revisited ground truth ({error}); "
-            "it must hold imlist, qimlist and gnd, as plain lists and dicts"
-        ) from error
+            f"{path} is not a revisited ground truth; it needs imlist, qimlist and gnd"
+        )
+    return truth
 
 
 def affine_pairs(folder: Path) -> list[tuple[Path, Path, np.ndarray]]:

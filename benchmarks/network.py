@@ -9,13 +9,14 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.peer import transformers_dinov2
-from export.from_torch import load_network
+from export.networks import fill
 from export.sources import Source
 from sdk.backends.select import Request, open_backend
 from sdk.bundle import find_bundle
 from sdk.extractor import GRAPH
 from sdk.machine import thread_budget
 from sdk.retriever import DEFAULT_MODEL, TASK
+from training.backbone import Normalise
 
 
 def median_milliseconds(
@@ -38,12 +39,9 @@ def main() -> None:
     bundle = find_bundle(DEFAULT_MODEL, TASK)
     backend, info = open_backend(bundle, GRAPH, Request())
     image = bundle.reference(GRAPH)[0]["image"][:1]
-    network, backbone = (
-        load_network(Source.shipped(DEFAULT_MODEL).checkpoint),
-        transformers_dinov2(),
-    )
-    tensor = torch.tensor(image)
-    pixels = network.model.normalise(tensor)
+    network = fill(Source.shipped(DEFAULT_MODEL))[1][GRAPH].module
+    backbone, tensor = transformers_dinov2(), torch.tensor(image)
+    pixels = Normalise()(tensor)
     ours = f"{info.name} on {info.device} in {info.precision}"
     with torch.inference_mode():
         times = median_milliseconds(

@@ -39,7 +39,7 @@ def average_precision(
     return sum(heights) / 2 / len(answers)
 
 
-def evaluate(searcher: Searcher, dataset: Dataset) -> Table:
+def evaluate(searcher: Searcher, dataset: Dataset, *, verdicts: bool = True) -> Table:
     """Rows for all queries, for each part of them, and for the global vectors alone."""
     gallery = dataset.gallery
     _index(searcher, gallery)
@@ -49,7 +49,7 @@ def evaluate(searcher: Searcher, dataset: Dataset) -> Table:
     for query in tqdm(dataset.queries, "searching", disable=None):
         hits = searcher.search(query.path, len(gallery), where=everything, box=query.box)
         figures = _score(dataset.protocol, query, _paths(hits))
-        if dataset.protocol == "folders":
+        if verdicts and dataset.protocol == "folders":
             figures |= _trust(searcher, gallery, query, hits)
         for row in {"all", query.part or "all"}:
             rows.setdefault(row, []).append(figures)
@@ -112,13 +112,15 @@ def _score(protocol: str, query: Query, ranking: list[str]) -> Figures:
 
 
 def _trust(searcher: Searcher, gallery: list[str], query: Query, hits: list[Hit]) -> Figures:
-    """Is the right image verified, and is anything once the right ones are taken away?"""
-    figures = {}
-    if query.answers:
-        figures["right verified"] = 100.0 * any(h.verified for h in hits if h.path in query.answers)
-        others = [path for path in gallery if path not in query.answers]
-        hits = searcher.search(query.path, len(gallery), where={_KEY: others})
-    return figures | {"absent verified": 100.0 * any(hit.verified for hit in hits)}
+    """Is the right image verified? Is any, once the right ones are taken away or there are none?"""
+    if not query.answers:
+        return {"absent verified": 100.0 * any(hit.verified for hit in hits)}
+    others = [path for path in gallery if path not in query.answers]
+    without = searcher.search(query.path, len(gallery), where={_KEY: others})
+    return {
+        "right verified": 100.0 * any(hit.verified for hit in hits if hit.path in query.answers),
+        "another verified": 100.0 * any(hit.verified for hit in without),
+    }
 
 
 def _mean(scores: list[Figures]) -> Figures:

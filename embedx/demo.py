@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from embedx.options import NEW_FILE, Runtime, json_option, runtime_options
-from embedx.retrieval import add_with_progress, check_page_name, report_hits
+from embedx.options import NEW_FILE, Runtime, check_overwrite, json_option, runtime_options
+from embedx.retrieval import add_with_progress, report_hits
 from embedx.terminal import say
 
 
@@ -22,11 +22,11 @@ def demo(html: Path | None, runtime: Runtime, as_json: bool) -> None:
 
     from export.samples import CALIBRATION, GATE, sample_path
 
-    check_page_name(html)
+    check_overwrite(html, "--html", ".html", ".htm")
     photos = [sample_path(name) for name in (*GATE, *CALIBRATION)]
     with (
         tempfile.TemporaryDirectory() as folder,
-        runtime.open(Path(folder, "demo.db")) as retriever,
+        runtime.retriever(Path(folder, "demo.db")) as retriever,
     ):
         report = add_with_progress(retriever, photos)
         say(f"indexed {report.added} photos; searching with another view of the motorcycle, tilted")

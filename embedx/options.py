@@ -1,4 +1,4 @@
-"""Options that several commands share, and opening a Retriever with them."""
+"""Options that several commands share, and opening a model with them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from embedx.terminal import say
 
 if TYPE_CHECKING:
-    from sdk import Retriever
+    from sdk import Embedder, Retriever, Verifier
 
 PRECISION = click.Choice(["fp32", "fp16", "int8"], case_sensitive=False)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -21,6 +21,19 @@ EXISTING = click.Path(exists=True, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+local_features_option = click.option(
+    "--local-features",
+    type=click.Choice(["rootsift", "delg", "delg-binary"]),
+    help="For a new store. Each model has a default.",
+)
+
+Result = TypeVar("Result")
+
+
+def caption_options(command: Callable[..., None]) -> Callable[..., None]:
+    images = click.option("--images", type=FOLDER, help="Default: the folder of the captions.")
+    split = click.option("--split", help="A split's name, or a text file that lists images.")
+    return images(split(command))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,28 +43,52 @@ class Runtime:
     precision: str | None = None
     device: str | None = None
     threads: int | None = None
-    local_features: str | None = None
 
-    def open(self, store: Path | str) -> Retriever:
+    def retriever(self, store: Path | str, local_features: str | None = None) -> Retriever:
+        from sdk import Retriever
+
+        opened = self.exported(
+            lambda: Retriever(store, local_features=local_features, **vars(self))
+        )
+        say(f"running {opened.backend}")
+        return opened
+
+    def embedder(self) -> Embedder:
+        from sdk import Embedder
+
+        return self.exported(lambda: Embedder(**vars(self)))
+
+    def verifier(self, default: str | None = None) -> Verifier:
+        from sdk import Verifier
+
+        runtime = dataclasses.replace(self, model=self.model or default)
+        return self.exported(lambda: Verifier(**vars(runtime)))
+
+    def exported(self, attempt: Callable[[], Result]) -> Result:
         """Exports a shipped model first if it is missing, which the library would never do."""
         from embedx.exporting import export_shipped
         from engines import RECIPES
-        from sdk import Retriever
         from sdk.bundle import NotExportedError
 
         try:
-            retriever = Retriever(store, **vars(self))
+            return attempt()
         except NotExportedError as error:
             if error.name not in RECIPES:
                 raise
             say(f"{error.name} is not exported yet; this is done once, and takes a few minutes")
             export_shipped(error.name, self.precision, self.device)
-            retriever = Retriever(store, **vars(self))
-        say(f"running {retriever.backend}")
-        return retriever
+        return attempt()
 
 
-def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
+def check_overwrite(path: Path | None, option: str, *suffixes: str) -> None:
+    """So that a slip on the command line cannot overwrite a file of another kind."""
+    if path and path.suffix.lower() not in suffixes:
+        raise click.BadParameter(f"{path} must end in {' or '.join(suffixes)}", param_hint=option)
+    if path and not path.parent.is_dir():
+        raise click.BadParameter(f"there is no folder {path.parent}", param_hint=option)
+
+
+def runtime_options(command: Callable[..., Result]) -> Callable[..., Result]:
     """Adds the options of `Runtime`, and passes them on as `runtime`."""
 
     @click.option("--model", help="A shipped model's name or a bundle's folder.")
@@ -61,14 +98,9 @@ def runtime_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--precision", type=PRECISION)
     @click.option("--device", help="cpu, cuda or cuda:N.")
     @click.option("--threads", type=click.IntRange(1))
-    @click.option(
-        "--local-features",
-        type=click.Choice(["rootsift", "delg", "delg-binary"]),
-        help="For a new store. Each model has a default.",
-    )
     @functools.wraps(command)
-    def with_runtime(**options: Any) -> None:
+    def with_runtime(**options: Any) -> Result:
         values = {field.name: options.pop(field.name) for field in dataclasses.fields(Runtime)}
-        command(runtime=Runtime(**values), **options)
+        return command(runtime=Runtime(**values), **options)
 
     return with_runtime

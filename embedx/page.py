@@ -35,13 +35,14 @@ def _picture(photo: Photo, left: int) -> _Picture:
     return _Picture(left, photo.pixels.size, photo.box[2:], uri)
 
 
-def results_page(retriever: Retriever, image: Path, hits: list[Hit]) -> str:
-    query = _picture(load_photo(image, max_side=_SIDE), 0)
+def results_page(retriever: Retriever, asked: Path | str, hits: list[Hit]) -> str:
+    """`asked` is the query's file, or its words."""
+    query = _picture(load_photo(asked, max_side=_SIDE), 0) if isinstance(asked, Path) else None
     cards = []
     for hit in hits:
         try:
             photo = Photo(retriever.thumbnail(hit.id, _SIDE), (0, 0, *hit.size))
-            stored = _picture(photo, query.size[0] + _GAP)
+            stored = _picture(photo, query.size[0] + _GAP if query else 0)
         except ImageError:
             stored = None  # the file has moved; the hit still stands
         lines = hit.matches[:: len(hit.matches) // _MOST_LINES + 1]
@@ -50,4 +51,5 @@ def results_page(retriever: Retriever, image: Path, hits: list[Hit]) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("embedx", "."), autoescape=True)
     environment.filters["printable"] = printable
     template = environment.get_template("page.html")
-    return template.render(name=image.name, query=query, cards=cards, side=_SIDE, gap=_GAP)
+    name = asked.name if isinstance(asked, Path) else asked
+    return template.render(name=name, query=query, cards=cards, side=_SIDE, gap=_GAP)

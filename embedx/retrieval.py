@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from embedx.options import EXISTING, NEW_FILE, Runtime, json_option, runtime_options
+from embedx.options import (
+    EXISTING,
+    NEW_FILE,
+    Runtime,
+    check_overwrite,
+    json_option,
+    local_features_option,
+    runtime_options,
+)
 from embedx.terminal import say, show, show_json, show_table
 
 if TYPE_CHECKING:
@@ -20,13 +28,32 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("store")
-@click.argument("paths", nargs=-1, required=True, type=EXISTING)
+@click.argument("paths", nargs=-1, type=EXISTING)
+@click.option("--text", is_flag=True, help="Turn on search by text, for what is stored too.")
+@click.option("--text-model", help="With --text: a bundle's folder, in place of the default.")
+@local_features_option
 @runtime_options
 @json_option
-def index(store: str, paths: tuple[Path, ...], runtime: Runtime, as_json: bool) -> None:
+def index(
+    store: str,
+    paths: tuple[Path, ...],
+    text: bool,
+    text_model: str | None,
+    local_features: str | None,
+    runtime: Runtime,
+    as_json: bool,
+) -> None:
     """Add image files and folders to STORE. Run it again to add what is new or changed."""
-    with runtime.open(store) as retriever:
-        report, total = add_with_progress(retriever, paths), len(retriever)
+    from tqdm import tqdm
+
+    if not paths and not ((text or text_model) and Path(store).is_file()):
+        raise click.UsageError("there is nothing to add; pass image files or folders")
+    with runtime.retriever(store, local_features) as retriever:
+        if text or text_model:
+            with tqdm(desc="adding text search", unit=" images", leave=False, disable=None) as bar:
+                runtime.exported(lambda: retriever.enable_text(text_model, progress=bar.update))
+        report = runtime.exported(lambda: add_with_progress(retriever, paths))
+        total = len(retriever)
     for failure in report.failed:
         say(f"failed: {failure}")
     if as_json:
@@ -36,7 +63,7 @@ def index(store: str, paths: tuple[Path, ...], runtime: Runtime, as_json: bool) 
             f"{report.added} added, {report.skipped} unchanged, {len(report.failed)} failed; "
             f"{total} in {store}"
         )
-    if not report.added + report.skipped:
+    if paths and not report.added + report.skipped:
         raise click.ClickException(f"no readable image is in {', '.join(map(str, paths))}")
 
 
@@ -67,7 +94,8 @@ def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -
 
 @click.command()
 @click.argument("store", type=click.Path(exists=True, dir_okay=False))
-@click.argument("image", type=click.Path(path_type=Path))
+@click.argument("image", required=False, type=click.Path(path_type=Path))
+@click.option("--text", help="Search by these words, in place of an image.")
 @click.option("-k", type=click.IntRange(1), default=10, show_default=True, help="How many hits.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", callback=_where, help="By metadata.")
 @click.option("--box", type=float, nargs=4, metavar="X0 Y0 X1 Y1", help="Crop the query.")
@@ -77,7 +105,8 @@ def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -
 @json_option
 def search(
     store: str,
-    image: Path,
+    image: Path | None,
+    text: str | None,
     k: int,
     where: dict[str, Any],
     box: tuple[float, ...] | None,
@@ -86,28 +115,25 @@ def search(
     runtime: Runtime,
     as_json: bool,
 ) -> None:
-    """Find the object of IMAGE in STORE."""
-    check_page_name(html)
-    with runtime.open(store) as retriever:
-        hits = retriever.search(image, k, where=where, box=box, verify=verify)
-        report_hits(retriever, image, hits, html, as_json)
-
-
-def check_page_name(html: Path | None) -> None:
-    if html and html.exists() and html.is_file() and html.suffix.lower() not in (".html", ".htm"):
-        raise click.BadParameter(
-            f"it would overwrite {html}; name an .html file", param_hint="--html"
-        )
+    """Find the object of IMAGE in STORE, or the images that fit --text."""
+    check_overwrite(html, "--html", ".html", ".htm")
+    if (image is None) == (text is None) or (box and image is None):
+        raise click.UsageError("pass either IMAGE, with or without --box, or --text")
+    with runtime.retriever(store) as retriever:
+        if image is None:
+            hits = runtime.exported(lambda: retriever.search_text(str(text), k, where=where))
+        else:
+            hits = retriever.search(image, k, where=where, box=box, verify=verify)
+        report_hits(retriever, image or str(text), hits, html, as_json)
 
 
 def report_hits(
-    retriever: Retriever, image: Path, hits: list[Hit], html: Path | None, as_json: bool
+    retriever: Retriever, query: Path | str, hits: list[Hit], html: Path | None, as_json: bool
 ) -> None:
     if html:
         from embedx.page import results_page
 
-        html.parent.mkdir(parents=True, exist_ok=True)
-        html.write_text(results_page(retriever, image, hits), encoding="utf-8")
+        html.write_text(results_page(retriever, query, hits), encoding="utf-8")
         say(f"wrote {html}")
     if as_json:
         show_json([{k: v for k, v in vars(hit).items() if k != "matches"} for hit in hits])
