@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import subprocess
@@ -5,10 +6,11 @@ import subprocess
 import hypothesis
 import pytest
 
+from engines import RECIPES
 from sdk import BackendError, Retriever
 from sdk.backends.driver import find_gpu
-from sdk.bundle import find_bundle
-from sdk.retriever import DEFAULT_MODEL, TASK
+from sdk.bundle import Bundle, installed_path
+from sdk.retriever import DEFAULT_MODEL
 from tests.helpers import ROOT, embedx, sample
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
@@ -46,14 +48,20 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def exported(home):
-    """Every shipped model, exported as a user would."""
-    return embedx("export", "--precision", "fp16")
+def export(home):
+    """Gives a shipped model's bundle, exported as a user would when a test first needs it."""
+
+    @functools.cache
+    def exported(name):
+        embedx("export", name, "--precision", "fp16")
+        return Bundle(installed_path(name, RECIPES[name].revision))
+
+    return exported
 
 
 @pytest.fixture(scope="session")
-def bundle(exported):
-    return find_bundle(DEFAULT_MODEL, TASK)
+def bundle(export):
+    return export(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")

@@ -14,11 +14,12 @@ from onnx import numpy_helper
 from PIL import Image
 
 from embedx.cli import main
+from export.builder import build_plan
 from export.draft import Draft, npz
 from export.samples import sample_path
 from export.sensitivity import run_on_cpu
 from export.variants import Variants
-from sdk.bundle import Graph, Manifest, Tensor, reference_file
+from sdk.bundle import Bundle, Graph, Manifest, Tensor, graph_file, reference_file
 
 ROOT = Path(__file__).parent.parent
 
@@ -111,6 +112,19 @@ def tiny_bundle(folder, *variants):
     for variant in variants:
         Variants(draft, "net", None, print).add(variant)
     return draft.publish(folder)
+
+
+def assert_builds(folder, precision):
+    """The bundle's graphs pass the gate in `precision`, and NVIDIA's builder takes them."""
+    trt = pytest.importorskip("tensorrt_rtx")
+    embedx("export", folder, "--precision", precision)
+    bundle = Bundle(folder)
+    for graph, spec in bundle.manifest.graphs.items():
+        figures = spec.variants[precision]
+        assert min(figures["gate"]["mean"].values()) >= {"fp16": 0.999, "int8": 0.99}[precision]
+        assert precision == "fp16" or figures["int8_share"] > 0.5
+        model = bundle.read(graph_file(graph, precision))
+        assert len(build_plan(trt, model, spec, 1 << 30)) > len(model) / 4
 
 
 def touch(folder, *names):

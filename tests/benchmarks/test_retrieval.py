@@ -69,7 +69,7 @@ def test_own_folders_also_score_the_verdict_with_the_answer_taken_away(tmp_path)
     touch(tmp_path, "all/a.jpg", "all/b.jpg", "asked/a.png", "asked/b.png", "asked/absent.png")
     found = scores(tmp_path / "all", [tmp_path / "asked"])
     assert (found["top-1"], found["right verified"]) == (50, 50)
-    assert found["absent verified"] == pytest.approx(200 / 3)
+    assert (found["another verified"], found["absent verified"]) == (50, 100)
 
 
 def test_outlines_are_scored_against_the_true_homography(bundle, tmp_path):

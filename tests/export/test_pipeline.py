@@ -36,7 +36,7 @@ def test_int8_is_calibrated_on_the_users_photos_and_reports_its_share(source, ca
     result = embedx("export", source.path, "--precision", "int8", "--calibration", calibration)
     assert "100% of the arithmetic is in INT8" in result.stdout and "broken.jpg" in result.stderr
     variants = Bundle(source.path).manifest.graphs["net"].variants
-    assert [variants[name]["calibration_photos"] for name in ("int8", "int8-cpu")] == [20, 20]
+    assert [variants[name]["calibration_items"] for name in ("int8", "int8-cpu")] == [20, 20]
 
 
 def test_a_refused_precision_leaves_the_bundle_as_it_was(source, monkeypatch):

@@ -157,6 +157,13 @@ def test_an_int8_convolution_gives_what_the_float_one_does(kernel, stride, side,
     assert 0.999 < cosine(run(quantised, inputs), run(model, inputs)) < 1 - 1e-6
 
 
+def test_cpu_weights_cannot_saturate_a_cpu_without_vnni():
+    channels = layer_channels(tiny_network(), {"image": tiny_images(8)})
+    constants = quantise(tiny_network(), channels, channels, for_cpu=True).graph.initializer
+    (weights,) = [numpy_helper.to_array(t).astype(int) for t in constants if t.name == "first/int8"]
+    assert 255 * np.abs(weights[1:] + weights[:-1]).max() < 2**15 and np.abs(weights).max() > 100
+
+
 @given(st.floats(0, 1))
 def test_smoothing_changes_no_result(strength):
     inputs = {"image": tiny_images(4)}

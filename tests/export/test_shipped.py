@@ -7,33 +7,22 @@ import pytest
 from engines import RECIPES
 from export.builder import build_plan
 from sdk import BackendError
-from sdk.bundle import Bundle, graph_file, installed_path
-from tests.helpers import ROOT, embedx, onnx_model, python, tiny_bundle, tiny_graph
+from sdk.bundle import graph_file
+from tests.helpers import ROOT, assert_builds, embedx, onnx_model, python, tiny_bundle, tiny_graph
 
 
-def installed(name):
-    return Bundle(installed_path(name, RECIPES[name].revision))
+def test_one_command_exports_every_model_and_says_why_it_built_no_engine(no_gpu, export):
+    bundles = [export(name) for name in RECIPES]
+    output = embedx("export", "--precision", "fp16").stdout
+    assert output.count("no TensorRT engine was built: no ") == len(RECIPES)
+    for graph in (graph for bundle in bundles for graph in bundle.manifest.graphs.values()):
+        assert {"fp32", "fp16", "int8-cpu"} <= set(graph.variants)
 
 
-def test_with_no_gpu_export_writes_the_graphs_and_says_why_no_engine(no_gpu, exported):
-    assert exported.stdout.count("no TensorRT engine was built: no ") == len(RECIPES)
-    for name in RECIPES:
-        for graph in installed(name).manifest.graphs.values():
-            assert {"fp32", "fp16", "int8-cpu"} <= set(graph.variants)
-
-
-@pytest.mark.parametrize("precision, least", [("fp16", 0.999), ("int8", 0.99)])
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("name", RECIPES)
-def test_nvidias_builder_takes_every_graph(exported, name, precision, least):
-    trt = pytest.importorskip("tensorrt_rtx")
-    embedx("export", name, "--precision", precision)
-    bundle = installed(name)
-    for graph, spec in bundle.manifest.graphs.items():
-        figures = spec.variants[precision]
-        assert min(figures["gate"]["mean"].values()) >= least
-        assert precision == "fp16" or figures["int8_share"] > 0.5
-        model = bundle.read(graph_file(graph, precision))
-        assert len(build_plan(trt, model, spec, 1 << 30)) > len(model) / 4
+def test_nvidias_builder_takes_every_graph(export, name, precision):
+    assert_builds(export(name).path, precision)
 
 
 @pytest.mark.parametrize("variant", ["fp32", "fp16-safe", "int8-safe"])
@@ -56,7 +45,7 @@ def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
         assert str(ROOT).encode() not in data and sys.prefix.encode() not in data
 
 
-def test_cached_weights_are_read_with_no_request(exported):
+def test_cached_weights_are_read_with_no_request(bundle):
     script = (
         "import socket, huggingface_hub; huggingface_hub.hf_hub_download = socket.socket = None;"
         "from engines.backbones import read_backbone; print(len(read_backbone('dinov2-small')))"

@@ -92,7 +92,8 @@ def test_each_kind_of_feature_finds_a_turned_photo_and_no_blank(bundle, tmp_path
     assert hits[0].outline[0] == pytest.approx((0, 256), abs=12)
 
 
-def test_the_papers_model_serves_through_the_same_class(exported, tmp_path):
+def test_the_papers_model_serves_through_the_same_class(export, tmp_path):
+    export("delg")
     with Retriever(tmp_path / "s.db", "delg") as retriever:
         retriever.add({name: sample(name) for name in CATALOGUE[2:4]})
         hit = retriever.search(sample("motorcycle_right.png"))[0]

@@ -13,9 +13,9 @@ from tests.helpers import embedx, sample
 from tests.training.conftest import resnet_weights
 from training.delg.config import LossConfig, ModelConfig
 from training.delg.losses import DelgObjective, arcface, corresponding_cells
-from training.delg.model import Delg, Extraction
-from training.delg.views import view_pair
+from training.delg.model import Delg, Extraction, Whitening
 from training.resnet import generalised_mean
+from training.views import view_pair
 from training.vit import VisionTransformer
 
 
@@ -52,6 +52,16 @@ def test_arcface_widens_the_true_angle_unless_it_would_pass_pi(angle, widened):
     expected = math.log(1 + math.exp(4 * (0.3 - math.cos(widened))))
     loss = arcface(cosines, torch.tensor([1]), margin=0.1, scale=torch.tensor(4.0))
     assert loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_whitening_starts_by_flattening_what_varies_most(rank):
+    torch.manual_seed(0)
+    vectors = 100 + torch.randn(400, 8) * torch.tensor([9, 4, 1, 1, 1, 1, 1, 1])
+    whitening = Whitening(8, rank).requires_grad_(False)
+    whitening.start_from(vectors.split(4), directions=2)
+    variances = torch.linalg.eigvalsh(whitening(vectors).T.cov())
+    assert variances[-1] < 1.6 * variances[-4]
 
 
 def test_gem_is_the_cube_root_of_the_mean_cube_even_from_fp16():

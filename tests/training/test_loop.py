@@ -3,12 +3,13 @@ import pickle
 
 import msgspec
 import pytest
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sdk import Error, InputError
 from tests.helpers import python
 from tests.training.line import CONFIG, Line
 from training.checkpoint import Checkpoint
-from training.config import read_config
+from training.config import LoopConfig, read_config
 from training.delg.config import DelgConfig
 from training.loop import train
 
@@ -54,6 +55,34 @@ def test_two_processes_share_gradients_and_not_batches(tmp_path):
 def test_the_best_weights_are_kept_not_the_last(tmp_path, monkeypatch):
     monkeypatch.setattr(Line, "validate", lambda self: {"score": -self.slope.item()})
     assert slope(train(Line(), CONFIG, tmp_path).checkpoint) == 1
+
+
+def test_a_run_stops_once_validation_has_stalled_and_stays_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(Line, "validate", lambda self: {"score": 0.0})
+    for steps in (40, 0):
+        train(task := Line(), msgspec.structs.replace(CONFIG, patience=2), tmp_path)
+        assert len(task.seen) == steps
+
+
+def test_rates_decay_by_epochs_momentum_ramps_and_a_group_waits_for_its_stage(
+    tmp_path, monkeypatch
+):
+    seen = []
+
+    def watch(optimizer, *_):
+        (group,) = optimizer.param_groups
+        seen.append((group["lr"], group["momentum"], group["params"][0].item()))
+
+    monkeypatch.setattr(
+        Line, "parameter_groups", lambda self: [{"params": [self.slope], "starts": 3}]
+    )
+    config = LoopConfig(6, 4, "sgd", 0.1, warmup_steps=0, decay_every=2, decay=0.5, momentum_ramp=4)
+    with register_optimizer_step_post_hook(watch):
+        train(Line(), config, tmp_path)
+    rates, momenta, slopes = zip(*seen, strict=True)
+    assert rates == pytest.approx([0.1, 0.1, 0.05, 0.05, 0.025, 0.025])
+    assert momenta == pytest.approx([0.5, 0.6, 0.7, 0.8, 0.9, 0.9])
+    assert slopes[2] == 1 < slopes[3]
 
 
 def test_a_folder_of_another_run_is_not_overwritten(tmp_path):
