@@ -23,6 +23,8 @@ BOTH_INSTALLED = (
 
 
 def import_onnxruntime() -> Any:
+    # Its wheels report usage to Microsoft, from threads that also crash a forked child at exit.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError as error:

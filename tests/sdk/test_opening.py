@@ -103,6 +103,15 @@ assert os.wait()[1] == 0 and found()
     python("-c", script, catalogue, photos / "coffee.png")
 
 
+def test_a_search_leaves_no_telemetry_behind(catalogue, photos, tmp_path, monkeypatch):
+    for name in ("ORT_DISABLE_TELEMETRY", "CI"):  # onnxruntime also keeps quiet in CI
+        monkeypatch.delenv(name, raising=False)
+    env = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    script = "import sys, sdk; sdk.Retriever(sys.argv[1]).search(sys.argv[2])"
+    python("-c", script, catalogue, photos / "coffee.png", env=env)
+    assert not list(tmp_path.iterdir())
+
+
 def test_one_allowed_core_gives_one_thread_and_no_pinning(catalogue, photos):
     script = """
 import os, sys

@@ -133,7 +133,7 @@ def kitchen(tmp_path_factory):
     (folder / "classes1M.pkl").write_bytes(pickle.dumps(classes) + pickle.dumps({0: "background"}))
     (folder / "test.csv").write_text("\n".join(table[: 1 + len(menu)]))
     (folder / "train.csv").write_text("\n".join(table[:1] + table[1 + len(menu) :]))
-    safetensors.torch.save_file(resnet_weights(), folder / "backbone.safetensors")
+    safetensors.torch.save_file(resnet_weights(width=32), folder / "backbone.safetensors")
     return folder
 
 
