@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import torch
 from torch import nn
 
 from engines.backbones import read_backbone
@@ -92,13 +93,15 @@ def _siamese(checkpoint: Checkpoint, draft: Draft) -> Networks:
         geometry=config.geometry and not config.takes_drawings,
     )
     slope, geometry, offset = checkpoint.arrays["calibration"]
+    inputs = gate_images(draft.manifest.settings)
+    dimensions = model.tower.eval()(torch.tensor(inputs["image"][:1])).shape[1]
     head = {
-        "weights": slope * checkpoint.arrays["model.head.weight"][0],
+        "weights": slope * model.head_weights(dimensions).detach().numpy(),
         "bias": slope * checkpoint.arrays["model.head.bias"][0] + offset,
         "geometry": geometry,
     }
     draft.put(verifier.HEAD_FILE, npz(head))
-    return {verifier.GRAPH: Network(model.tower, gate_images(draft.manifest.settings))}
+    return {verifier.GRAPH: Network(model.tower, inputs)}
 
 
 def _siglip(checkpoint: Checkpoint, draft: Draft) -> Networks:

@@ -22,7 +22,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class LoopConfig(Settings, frozen=True):
     steps: PositiveCount = 500
     batch: PositiveCount = 8  # per process
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "muon", "sgd"] = "adamw"
     learning_rate: Weight = 1e-3
     weight_decay: Weight = 0.0
     warmup_steps: Count = 20

@@ -28,6 +28,7 @@ from sdk.files import write_atomically
 from training.checkpoint import Checkpoint, prefixed
 from training.config import LoopConfig
 from training.curves import plot_curves
+from training.muon import Muon
 from training.state import load_trained_state, trained_state
 
 Record = dict[str, float]
@@ -119,10 +120,11 @@ class _Run:
         self.dtype = _compute_type(config.precision, device)
         self.scaler = torch.GradScaler(device.type, enabled=self.dtype == torch.float16)
         groups, rate, decay = task.parameter_groups(), config.learning_rate, config.weight_decay
+        adaptive = Muon if config.optimizer == "muon" else torch.optim.AdamW
         self.optimizer = (
             torch.optim.SGD(groups, rate, momentum=0.9, weight_decay=decay)
             if config.optimizer == "sgd"
-            else torch.optim.AdamW(groups, rate, weight_decay=decay)
+            else adaptive(groups, rate, weight_decay=decay)
         )
         self.peaks = [dict(group) for group in self.optimizer.param_groups]
         self.step = 0

@@ -17,6 +17,7 @@ class ModelConfig(Settings, frozen=True):
     filters: tuple[PositiveCount, ...] = (64, 128, 128, 256)
     kernels: tuple[PositiveCount, ...] = (10, 7, 4, 4)
     width: PositiveCount = 4096
+    symmetries: bool = False  # the compact tower joins its vectors for all eight; needs data.turns
     trainable_stages: Count = 0  # of a backbone, counted from its end
     geometry: bool = False  # weigh in the geometric check
 

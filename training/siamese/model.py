@@ -52,7 +52,10 @@ def initialise_as_koch(layer: nn.Conv2d | nn.Linear) -> None:
 
 
 class CompactTower(nn.Module):
-    """Padded convolutions with batch norm, halving the map before every second one."""
+    """Padded convolutions with batch norm, halving the map before every second one.
+
+    Trained on turned and mirrored alphabets, it has eight views of a drawing: an ensemble for free.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -71,16 +74,23 @@ class CompactTower(nn.Module):
             conv = nn.Conv2d(channels, filters, kernel, 1 if number else 2, kernel // 2, bias=False)
             layers += [conv, nn.BatchNorm2d(filters), nn.ReLU(inplace=True)]
             channels = filters
-        self.width = config.width
+        self.width, self.symmetries = config.width, config.symmetries
         self.layers = nn.Sequential(
             *layers, nn.Flatten(), nn.Linear(channels * side**2, self.width)
         )
 
     def forward(self, image: Tensor) -> Tensor:
         pixels = _as_floats(image)
+        if self.symmetries and not self.training:
+            for axis in (2, 3):
+                pixels = torch.cat([pixels, pixels.flip(axis)], dim=1)
+            pixels = torch.cat([pixels, pixels.transpose(2, 3)], dim=1)
+        views = pixels.shape[1]
+        pixels = pixels.reshape(-1, 1, *pixels.shape[2:])
         if not torch.compiler.is_exporting():  # a third faster on a CPU
             pixels = pixels.to(memory_format=torch.channels_last)
-        return F.normalize(self.layers(pixels).float(), dim=-1)
+        vectors = F.normalize(self.layers(pixels).float(), dim=-1)
+        return vectors.reshape(-1, views * self.width) / views**0.5
 
 
 class PretrainedTower(nn.Module):
@@ -114,7 +124,13 @@ class Siamese(nn.Module):
     def logits(self, first: Tensor, second: Tensor) -> Tensor:
         """(..., D) and (..., D) -> (...): the log odds that they show the same thing."""
         with torch.autocast(first.device.type, enabled=False):
-            return self.head((first.float() - second.float()).abs()).squeeze(-1)
+            distances = (first.float() - second.float()).abs()
+            return distances @ self.head_weights(distances.shape[-1]) + self.head.bias
+
+    def head_weights(self, dimensions: int) -> Tensor:
+        """For a vector that joins several views, they give the mean of the views' logits."""
+        views = dimensions // self.tower.width
+        return self.head.weight[0].repeat(views) / views**0.5
 
     def layers(self) -> list[list[nn.Parameter]]:
         """What trains, from the input to the head. A batch norm goes with its convolution."""
