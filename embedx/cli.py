@@ -6,7 +6,18 @@ from typing import Any
 
 import click
 
-from embedx import demo, doctor, embedding, evaluate, exporting, retrieval, train, verification
+from embedx import (
+    bench,
+    demo,
+    doctor,
+    embedding,
+    evaluate,
+    exporting,
+    retrieval,
+    store,
+    train,
+    verification,
+)
 from embedx.errors import reported_plainly
 
 
@@ -26,12 +37,14 @@ for command in (
     exporting.export,
     retrieval.index,
     retrieval.search,
+    store.store,
     embedding.embed,
     embedding.locate,
     verification.verify,
     verification.classify,
     train.train,
     evaluate.evaluate,
+    bench.bench,
     doctor.doctor,
     demo.demo,
 ):

@@ -20,10 +20,14 @@ from embedx.options import (
     local_features_option,
     runtime_options,
 )
+from embedx.store import existing
 from embedx.terminal import say, show, show_json, show_table
 
 if TYPE_CHECKING:
     from sdk import AddReport, Hit, Retriever
+
+Metadata = dict[str, dict[str, str]]
+_LARGE = 50_000  # images, from which a file's index is built ahead of its first search
 
 
 @click.command()
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
 @click.argument("paths", nargs=-1, type=EXISTING)
 @click.option("--text", is_flag=True, help="Turn on search by text, for what is stored too.")
 @click.option("--text-model", help="With --text: a bundle's folder, in place of the default.")
+@click.option("--metadata", type=EXISTING, help="A CSV file: a column image, and any others.")
+@click.option("--ray", metavar="ADDRESS", help="Decode and embed on this Ray cluster.")
 @local_features_option
 @runtime_options
 @json_option
@@ -39,6 +45,8 @@ def index(
     paths: tuple[Path, ...],
     text: bool,
     text_model: str | None,
+    metadata: Path | None,
+    ray: str | None,
     local_features: str | None,
     runtime: Runtime,
     as_json: bool,
@@ -46,14 +54,20 @@ def index(
     """Add image files and folders to STORE. Run it again to add what is new or changed."""
     from tqdm import tqdm
 
-    if not paths and not ((text or text_model) and Path(store).is_file()):
-        raise click.UsageError("there is nothing to add; pass image files or folders")
+    if not paths and not metadata:
+        if not (text or text_model):
+            raise click.UsageError("there is nothing to add; pass image files or folders")
+        _check_exists(store)
+    described = _read_metadata(metadata, paths) if metadata else {}
+    paths = paths or tuple(map(Path, described))
     with runtime.retriever(store, local_features) as retriever:
         if text or text_model:
             with tqdm(desc="adding text search", unit=" images", leave=False, disable=None) as bar:
                 runtime.exported(lambda: retriever.enable_text(text_model, progress=bar.update))
-        report = runtime.exported(lambda: add_with_progress(retriever, paths))
-        total = len(retriever)
+        report = runtime.exported(lambda: add_with_progress(retriever, paths, described, ray))
+        if (total := len(retriever)) > _LARGE:
+            say("bringing the index up to date")
+            retriever.build_index()
     for failure in report.failed:
         say(f"failed: {failure}")
     if as_json:
@@ -61,20 +75,38 @@ def index(
     else:
         show(
             f"{report.added} added, {report.skipped} unchanged, {len(report.failed)} failed; "
-            f"{total} in {store}"
+            f"{total} in {retriever.name}"
         )
     if paths and not report.added + report.skipped:
         raise click.ClickException(f"no readable image is in {', '.join(map(str, paths))}")
 
 
-def add_with_progress(retriever: Retriever, paths: Sequence[Path]) -> AddReport:
+def _check_exists(store: str) -> None:
+    """A Retriever would create a mistyped one."""
+    with existing(store):
+        pass
+
+
+def _read_metadata(table: Path, paths: Sequence[Path]) -> Metadata:
+    from training.catalogue import read_catalogue
+
+    folders = [path for path in paths if path.is_dir()]
+    return read_catalogue(table, folders[0] if len(paths) == len(folders) == 1 else table.parent)
+
+
+def add_with_progress(
+    retriever: Retriever,
+    paths: Sequence[Path],
+    metadata: Metadata | None = None,
+    ray: str | None = None,
+) -> AddReport:
     from tqdm import tqdm
 
     from sdk.files import image_files
 
     total = sum(sum(1 for _ in image_files(p, lambda _: None)) if p.is_dir() else 1 for p in paths)
     with tqdm(desc="indexing", total=total, unit=" images", disable=None) as bar:
-        return retriever.add(paths, progress=lambda _: bar.update())
+        return retriever.add(paths, metadata, progress=lambda _: bar.update(), ray=ray)
 
 
 def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -93,7 +125,7 @@ def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -
 
 
 @click.command()
-@click.argument("store", type=click.Path(exists=True, dir_okay=False))
+@click.argument("store")
 @click.argument("image", required=False, type=click.Path(path_type=Path))
 @click.option("--text", help="Search by these words, in place of an image.")
 @click.option("-k", type=click.IntRange(1), default=10, show_default=True, help="How many hits.")
@@ -119,6 +151,7 @@ def search(
     check_overwrite(html, "--html", ".html", ".htm")
     if (image is None) == (text is None) or (box and image is None):
         raise click.UsageError("pass either IMAGE, with or without --box, or --text")
+    _check_exists(store)
     with runtime.retriever(store) as retriever:
         if image is None:
             hits = runtime.exported(lambda: retriever.search_text(str(text), k, where=where))

@@ -179,14 +179,14 @@ class NotExportedError(BundleError):
         )
 
 
-def find_bundle(model: str | os.PathLike[str], task: str) -> Bundle:
+def find_bundle(model: str | os.PathLike[str], task: str | None = None) -> Bundle:
     """`model` is the name of an exported model, or a bundle's folder."""
     is_name = isinstance(model, str) and Path(model).name == model
     named = [b for b in installed_bundles() if b.manifest.name == model] if is_name else []
     if is_name and not named and not Path(model, MANIFEST).exists():
         raise NotExportedError(str(model))
     bundle = named[0] if named else Bundle(model)
-    if bundle.manifest.task != task:
+    if task not in (None, bundle.manifest.task):
         raise BundleError(
             f"{bundle.path} is a model for {bundle.manifest.task}; pass one for {task}"
         )

@@ -75,7 +75,7 @@ def aggregate(words: np.ndarray, signatures: np.ndarray) -> Bag:
 
 def word_similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """ASMK's selectivity for pairs of signatures: agreement cubed, and 0 near chance."""
-    return _SELECTIVITY[_count_bits(first ^ second)]
+    return _SELECTIVITY[count_bits(first ^ second)]
 
 
 _AGREEMENT = 1 - 2 * np.arange(BITS + 1) / BITS
@@ -103,8 +103,9 @@ def _signs(signatures: np.ndarray) -> np.ndarray:
     return bits.view(np.int8).reshape(-1, BITS) * 2 - 1
 
 
-def _count_bits(x: np.ndarray) -> np.ndarray:
-    # numpy 1.26 has no bitwise_count.
+def count_bits(x: np.ndarray) -> np.ndarray:
+    if hasattr(np, "bitwise_count"):  # from numpy 2
+        return np.bitwise_count(x)
     u = np.uint64
     x = x - ((x >> u(1)) & u(0x5555555555555555))
     x = (x & u(0x3333333333333333)) + ((x >> u(2)) & u(0x3333333333333333))

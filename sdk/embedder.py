@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
-from more_itertools import chunked
+from more_itertools import chunked, spy
 from PIL import Image
 
 from sdk.backends.base import Backend, BackendInfo, finite
@@ -67,6 +67,9 @@ class Embedder:
         # Arrays and PIL images are read now, since their owner may reuse or close them.
         taken = (self._load(x) if isinstance(x, np.ndarray | Image.Image) else x for x in sources)
         batches = chunked(taken, self._tower(IMAGE_GRAPH)[0].batch_size)
+        first, batches = spy(batches, 2)
+        if len(first) < 2:  # threads would only add their cost
+            return self._joined(self._see(batch)["vector"] for batch in first)
         threads = thread_budget(self._request.threads)
         return self._joined(ordered_map(lambda batch: self._see(batch)["vector"], batches, threads))
 

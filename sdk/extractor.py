@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from sdk.codebook import Bag, Codebook
 from sdk.geometry import LocalFeatures
 from sdk.images import Photo
 from sdk.local import KINDS, QUERY_POINTS, STORED_POINTS, LocalCoder, attentive, root_sift
+from sdk.screening import QueryWords
 
 GRAPH = "delg"
 
@@ -34,6 +36,7 @@ class QueryFeatures:
     vector: np.ndarray
     views: list[LocalFeatures]  # one per turn tried, all with positions in the upright query
     bag: Bag
+    words: QueryWords | None
 
 
 class Extractor:
@@ -58,15 +61,16 @@ class Extractor:
             features.append(StoredFeatures(outputs["global"], local.size, *self.coder.pack(local)))
         return features
 
-    def for_query(self, photo: Photo) -> QueryFeatures:
-        upright = photo.squashed(self._side)
+    def for_query(self, photo: Photo, pool: Executor) -> QueryFeatures:
         if self._uses_sift:
-            outputs, views = self._run([upright]), [root_sift(photo, QUERY_POINTS)]
-        else:
-            # The network's features bear 45 degrees, so four turns cover the circle.
-            inputs = [np.ascontiguousarray(np.rot90(upright, turns)) for turns in range(4)]
-            outputs = self._run(inputs)
-            views = [attentive(photo, inputs[t], outputs[t], self._threshold, t) for t in range(4)]
+            local = pool.submit(lambda: self.coder.for_query([root_sift(photo, QUERY_POINTS)]))
+            (seen,) = pool.submit(lambda: self._run([photo.squashed(self._side)])).result()
+            return QueryFeatures(seen["global"], *local.result())
+        # The network's features bear 45 degrees, so four turns cover the circle.
+        upright = photo.squashed(self._side)
+        inputs = [np.ascontiguousarray(np.rot90(upright, turns)) for turns in range(4)]
+        outputs = self._run(inputs)
+        views = [attentive(photo, inputs[t], outputs[t], self._threshold, t) for t in range(4)]
         return QueryFeatures(outputs[0]["global"], *self.coder.for_query(views))
 
     def _run(self, inputs: list[np.ndarray]) -> list[Arrays]:

@@ -17,6 +17,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from sdk.errors import ImageError, InputError
+from sdk.timing import stage
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | np.ndarray
 Box: TypeAlias = tuple[float, float, float, float]
@@ -36,6 +37,7 @@ class Photo:
     pixels: Image.Image
     box: Box  # what `pixels` shows, in pixels of the upright original
 
+    @stage("resize")
     def squashed(self, side: int, resample: str = "bicubic") -> np.ndarray:
         """(side, side, 3) uint8, antialiased. Every network input is made this way."""
         return np.asarray(self.pixels.resize((side, side), Image.Resampling[resample.upper()]))
@@ -55,6 +57,7 @@ class Photo:
         return points / self.pixels.size * (x1 - x0, y1 - y0) + (x0, y0)
 
 
+@stage("decode")
 def load_photo(
     source: ImageSource,
     *,
@@ -187,6 +190,7 @@ def _clip(box: Sequence[float] | None, size: tuple[int, int]) -> Box:
     return x0, y0, x1, y1
 
 
+@stage("resize")
 def _cut(image: Image.Image, size: tuple[int, int], region: Box, scale: float) -> Image.Image:
     x0, y0, x1, y1 = region
     target = max(1, round((x1 - x0) * scale)), max(1, round((y1 - y0) * scale))

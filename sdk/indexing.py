@@ -5,24 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from more_itertools import chunked
 from PIL import Image
 
-from sdk.embedder import Embedder
 from sdk.errors import ImageError, InputError
-from sdk.extractor import Extractor
-from sdk.files import image_files
-from sdk.images import ImageSource, Photo, check_source, load_photo
+from sdk.files import image_files, stamp_of
+from sdk.images import ImageSource, check_source, load_photo
 from sdk.metadata import to_json
-from sdk.parallel import ordered_map
+from sdk.preparing import Item, Prepared
 from sdk.results import AddReport, Failure
-from sdk.store.base import Origin, Store, Write
+from sdk.store.base import Write
+from sdk.store.store import Store
 
+Preparing: TypeAlias = Callable[[Iterable[Item]], Generator[Prepared, None, None]]
 PathLike: TypeAlias = str | os.PathLike[str]
 Images: TypeAlias = (
     PathLike | Mapping[str, ImageSource] | Iterable[PathLike | tuple[str, ImageSource]]
@@ -36,28 +35,17 @@ def file_id(path: PathLike) -> str:
     return os.path.abspath(path)
 
 
-@dataclass(frozen=True)
-class _Item:
-    id: str
-    source: str | bytes | Photo
-    metadata: str | None
-    stamp: str | None = None
-    stored_digest: str | None = None
-
-
 class Indexing:
     def __init__(
         self,
         store: Store,
-        extractor: Extractor,
-        embedder: Embedder | None,
+        working_side: int,
         metadata: Mapping[Any, Mapping[str, Any]] | None,
         progress: Callable[[AddReport], object] | None,
     ) -> None:
         if not isinstance(metadata, Mapping | None):
             raise InputError(f"metadata={metadata!r} is not a dict; pass {{id: {{key: value}}}}")
-        self._store, self._extractor, self._progress = store, extractor, progress
-        self._embedder = embedder
+        self._store, self._working_side, self._progress = store, working_side, progress
         self._metadata: dict[str, str] = {}
         for key, value in (metadata or {}).items():
             if not isinstance(key, str | os.PathLike):
@@ -66,15 +54,14 @@ class Indexing:
         self._key_of_file = {file_id(key): key for key in self._metadata}
         self._unused_keys = set(self._metadata)
         self._report = AddReport()
-        self._uncommitted: dict[str, list[_Item]] = {}  # by id, oldest first
+        self._uncommitted: dict[str, list[Item]] = {}  # by id, oldest first
         self._writes: list[Write] = []
         self._committed_at = time.monotonic()
 
-    def run(self, images: Images, threads: int) -> AddReport:
-        """Workers decode and embed a batch each, while this thread reads ahead and commits."""
-        batches = chunked(self._changed(images), self._extractor.backend.batch_size)
+    def run(self, images: Images, preparing: Preparing) -> AddReport:
+        """Workers decode and embed, while this thread reads ahead and commits."""
         try:
-            with contextlib.closing(ordered_map(self._prepare, batches, threads)) as prepared:
+            with contextlib.closing(preparing(self._changed(images))) as prepared:
                 for results in prepared:
                     self._collect(results)
         finally:
@@ -83,7 +70,7 @@ class Indexing:
             self._fail(Failure(key, "metadata was given for this id, but no image"))
         return self._report
 
-    def _changed(self, images: Images) -> Iterator[_Item]:
+    def _changed(self, images: Images) -> Iterator[Item]:
         for image_id, source, key in self._entries(images):
             self._unused_keys.discard(key)
             try:
@@ -136,45 +123,17 @@ class Indexing:
             for path in paths:
                 yield path, path, self._key_of_file.get(path, path)
 
-    def _snapshot(self, image_id: str, source: ImageSource, metadata: str | None) -> _Item:
+    def _snapshot(self, image_id: str, source: ImageSource, metadata: str | None) -> Item:
         if isinstance(source, str | os.PathLike):
             # Taken before the file is read, so that a write in between shows next time.
-            status = os.stat(source)
-            stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            return _Item(image_id, file_id(source), metadata, stamp)
+            return Item(image_id, file_id(source), metadata, stamp_of(source))
         if isinstance(source, np.ndarray | Image.Image):
             # Now, since a camera loop reuses its array and a generator closes its image.
-            photo = load_photo(source, max_side=self._extractor.working_side)
-            return _Item(image_id, photo, metadata)
-        return _Item(image_id, bytes(source), metadata)
+            photo = load_photo(source, max_side=self._working_side)
+            return Item(image_id, photo, metadata)
+        return Item(image_id, bytes(source), metadata)
 
-    def _prepare(self, batch: list[_Item]) -> list[Write | Failure]:
-        results: list[Write | Failure] = []
-        new: list[tuple[int, Write, Photo]] = []
-        for item in batch:
-            photo = item.source
-            try:
-                if not isinstance(photo, Photo):
-                    photo = load_photo(photo, max_side=self._extractor.working_side)
-            except ImageError as error:
-                results.append(_failure(item.id, error))
-                continue
-            size = int(photo.box[2]), int(photo.box[3])
-            path = item.source if isinstance(item.source, str) else None
-            origin = Origin(path, item.stamp, photo.digest(), size)
-            write = Write(item.id, origin, None, item.metadata, None if path else photo.jpeg())
-            if origin.digest != item.stored_digest:
-                new.append((len(results), write, photo))
-            results.append(write)
-        photos = [photo for _, _, photo in new]
-        extracted = self._extractor.for_store(photos)
-        vectors = self._embedder.embed_images(photos) if self._embedder and photos else None
-        for number, (place, write, _) in enumerate(new):
-            vector = None if vectors is None else vectors[number]
-            results[place] = replace(write, features=extracted[number], text_vector=vector)
-        return results
-
-    def _collect(self, results: list[Write | Failure]) -> None:
+    def _collect(self, results: Prepared) -> None:
         for result in results:
             if isinstance(result, Failure):
                 self._settle(result.id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from sdk.bundle import Arrays
 from sdk.codebook import Bag, Codebook, aggregate
 from sdk.geometry import LocalFeatures, Rules
 from sdk.images import Photo
+from sdk.screening import QueryWords, votes, worth_checking
+from sdk.timing import stage
 
 STORED_POINTS = 1100  # keeps an image's features, inverted file included, under 32 kB
 QUERY_POINTS = 1500
@@ -20,6 +23,7 @@ _LEAST_CONTRAST = 3.0  # grey levels around a cell of the network
 _WORDS_PER_QUERY_POINT = 5
 _FULL_SCALE = 65535
 _LOG_SCALE_STEPS = 32
+_FRAME_STEPS = np.array([2 * np.pi / 256, 1 / _LOG_SCALE_STEPS], np.float32)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,15 @@ class Kind:
     source: str  # also the name of its codebook
     rules: Rules
     fields: tuple[tuple[str, str, tuple[int, ...]], ...]  # stored beside position and code
+
+    @functools.cached_property
+    def record(self) -> np.dtype:
+        common = [("position", "<u2", (2,)), ("word", "<u2"), ("signature", "<u8")]
+        return np.dtype([*common, *self.fields])
+
+    def bag(self, packed: bytes) -> Bag:
+        records = np.frombuffer(packed, self.record)
+        return aggregate(records["word"], records["signature"])
 
 
 KINDS = {
@@ -41,6 +54,7 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
     return rows / np.sqrt(np.einsum("...i,...i->...", rows, rows) + np.float32(1e-12))[..., None]
 
 
+@stage("local features")
 def root_sift(photo: Photo, count: int) -> LocalFeatures:
     """The `count` strongest points, strongest first."""
     points: Sequence[cv2.KeyPoint] = ()
@@ -61,6 +75,7 @@ def root_sift(photo: Photo, count: int) -> LocalFeatures:
     )
 
 
+@stage("local features")
 def attentive(
     photo: Photo, pixels: np.ndarray, outputs: Arrays, threshold: float, turns: int = 0
 ) -> LocalFeatures:
@@ -84,13 +99,12 @@ class LocalCoder:
 
     def __init__(self, kind: Kind, codebook: Codebook) -> None:
         self.kind, self._codebook = kind, codebook
-        common = [("position", "<u2", (2,)), ("word", "<u2"), ("signature", "<u8")]
-        self._record = np.dtype([*common, *kind.fields])
         self._field = kind.fields[0][0]
 
+    @stage("local features")
     def pack(self, features: LocalFeatures) -> tuple[bytes, Bag]:
         descriptors = features.descriptors
-        records = np.zeros(len(descriptors), self._record)
+        records = np.zeros(len(descriptors), self.kind.record)
         records["position"] = np.rint((features.positions / features.size).clip(0, 1) * _FULL_SCALE)
         words, signatures = self._codebook.encode(self._codebook.project(descriptors))
         records["word"], records["signature"] = words, signatures
@@ -106,11 +120,11 @@ class LocalCoder:
         return records.tobytes(), aggregate(words, signatures)
 
     def unpack(self, data: bytes, size: tuple[int, int]) -> LocalFeatures:
-        records = np.frombuffer(data, self._record)
+        records = np.frombuffer(data, self.kind.record)
         frames = None
         if self._field == "frame":
             descriptors = self._codebook.decode(records["word"], records["signature"])
-            frames = records["frame"] * np.array([2 * np.pi / 256, 1 / _LOG_SCALE_STEPS])
+            frames = records["frame"] * _FRAME_STEPS
         elif self._field == "bits":
             descriptors = np.unpackbits(records["bits"], axis=1) - np.float32(0.5)
         else:
@@ -118,11 +132,24 @@ class LocalCoder:
         positions = records["position"] / _FULL_SCALE * size
         return LocalFeatures(size, positions, unit_rows(descriptors), frames)
 
-    def for_query(self, views: list[LocalFeatures]) -> tuple[list[LocalFeatures], Bag]:
+    @stage("local features")
+    def for_query(
+        self, views: list[LocalFeatures]
+    ) -> tuple[list[LocalFeatures], Bag, QueryWords | None]:
         """A query is not quantised, and looks up several words for each point."""
         projected = [self._codebook.project(view.descriptors) for view in views]
-        bag = aggregate(*self._codebook.encode(np.vstack(projected), _WORDS_PER_QUERY_POINT))
-        if self._field == "frame":
-            pairs = zip(views, projected, strict=True)
-            views = [replace(view, descriptors=unit_rows(rows)) for view, rows in pairs]
-        return views, bag
+        coded = self._codebook.encode(np.vstack(projected), _WORDS_PER_QUERY_POINT)
+        if (frames := views[0].frames) is None:
+            return views, aggregate(*coded), None
+        words = QueryWords(*coded, np.repeat(frames, _WORDS_PER_QUERY_POINT, axis=0))
+        return [replace(views[0], descriptors=unit_rows(projected[0]))], aggregate(*coded), words
+
+    def promising(self, query: QueryWords | None, packed: Sequence[bytes]) -> list[int]:
+        """The places of the candidates to check. Features with no frames cannot be screened."""
+        if query is None or not packed:
+            return list(range(len(packed)))
+        records = np.frombuffer(b"".join(packed), self.kind.record)
+        sizes = [len(data) // records.itemsize for data in packed]
+        frames = records["frame"] * _FRAME_STEPS
+        counted = votes(query, records["word"], records["signature"], frames, sizes)
+        return worth_checking(counted).tolist()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import numpy as np
 
 from sdk.errors import InputError
 
-Filter = dict[str, list[str]]  # key -> the tokens of which one must be there
+Filter = list[list[str]]  # for each key, the tokens of which one must be there
 
 
 def _plain(value: object) -> object:
@@ -38,15 +39,16 @@ def to_json(image_id: str, metadata: object) -> str:
         ) from None
 
 
-def _token(value: object) -> str:
-    """Equal tokens for equal values: 2 and 2.0 are one, while 1, True and "1" are three."""
-    return _dump(int(value) if isinstance(value, float) and value.is_integer() else value)
+def _token(key: str, value: object) -> str:
+    """Short for any value, and equal for equal ones: 2 and 2.0 are one; 1, True and "1" three."""
+    plain = int(value) if isinstance(value, float) and value.is_integer() else value
+    return hashlib.blake2b(_dump([key, plain]).encode(), digest_size=12).hexdigest()
 
 
-def attributes(metadata_json: str) -> set[tuple[str, str]]:
-    """The key and token pairs that a filter can find. A list is found by any of its members."""
+def attributes(metadata_json: str) -> set[str]:
+    """The tokens that a filter can find. A list is found by any of its members."""
     return {
-        (_token(key), _token(member))
+        _token(key, member)
         for key, value in json.loads(metadata_json).items()
         for member in (value if isinstance(value, list) else [value])
         if not isinstance(member, list | dict)
@@ -56,7 +58,7 @@ def attributes(metadata_json: str) -> set[tuple[str, str]]:
 def to_filter(where: Mapping[str, Any] | None) -> Filter:
     if where is not None and not isinstance(where, Mapping):
         raise InputError(f"where={where!r} is not a dict; pass, say, {{'shop': 'north'}}")
-    tokens = {}
+    tokens = []
     for key, value in (where or {}).items():
         try:
             choices = json.loads(
@@ -70,5 +72,5 @@ def to_filter(where: Mapping[str, Any] | None) -> Filter:
                 f"where={{{key!r}: {value!r}}} cannot be matched; "
                 "give each text key a value, or a list of values of which one must match"
             ) from None
-        tokens[_token(key)] = [_token(choice) for choice in choices]
+        tokens.append([_token(key, choice) for choice in choices])
     return tokens

@@ -1,11 +1,18 @@
-"""Work on a stream in threads, in order, reading only a little ahead."""
+"""Our own threads, and keeping the libraries under them from adding theirs."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Generator, Iterable
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import cv2
+import threadpoolctl
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,13 +23,58 @@ def ordered_map(
 ) -> Generator[Result, None, None]:
     """`items` is read on the calling thread. Closing the generator drops what has not begun."""
     in_flight: collections.deque[Future[Result]] = collections.deque()
-    pool = ThreadPoolExecutor(threads, "embedx")
-    try:
+    with workers(threads) as pool:
         for item in items:
             in_flight.append(pool.submit(work, item))
             if len(in_flight) > 2 * threads:
                 yield in_flight.popleft().result()
         while in_flight:
             yield in_flight.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+    # For good, since OpenCV's count must not change while it works. By itself it already keeps to
+    # affinity and quotas, so this takes an application that asked for fewer threads.
+    if threads < cv2.getNumThreads():
+        cv2.setNumThreads(threads)
+    pool = ThreadPoolExecutor(threads, "embedx")
+    with _blas.on_one_thread():
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+class _Blas:
+    """Its thread count is the process's: the first to come lowers it, the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._limit: Any = None
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    @contextlib.contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limit.restore_original_limits()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
+_blas = _Blas()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_blas.after_fork)

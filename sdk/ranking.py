@@ -12,7 +12,9 @@ from sdk.extractor import QueryFeatures
 from sdk.geometry import Fit
 from sdk.local import LocalCoder, unit_rows
 from sdk.metadata import Filter
-from sdk.store.base import Record, Store
+from sdk.store.base import Record
+from sdk.store.store import Store
+from sdk.timing import stage
 
 CHECKED = 100  # by vector and words together
 CHECKED_BY_WORDS = 20  # by words alone, for an object that the vector misses in clutter
@@ -35,6 +37,7 @@ class Ranked:
     fit: Fit | None
 
 
+@stage("shortlist")
 def rank(
     store: Store,
     query: QueryFeatures,
@@ -47,7 +50,7 @@ def rank(
 ) -> list[Ranked]:
     """The `k` best, in an order that does not depend on `k`."""
     with store.reading(where) as reader:
-        nearest = reader.nearest(query.vector, max(k, _HEAD))
+        nearest = np.fromiter(reader.nearest(query.vector, max(k, _HEAD)), np.int64)
         if not len(nearest):
             return []
         words = reader.by_words(query.bag, _HEAD)
@@ -57,22 +60,16 @@ def rank(
         evidence = np.minimum(_WORD_WEIGHT * evidence, _MOST_FROM_WORDS)
         best = head[np.argsort(-(vectors @ query.vector + evidence), kind="stable")[:CHECKED]]
         checked = dict.fromkeys([*best.tolist(), *list(words)[:CHECKED_BY_WORDS]] if verify else [])
-        packed = {row: reader.local(row) for row in checked}
+        stored = reader.locals(checked)
 
     # The slow part runs with the store released, so that other threads can use it.
-    def check(row: int) -> Fit | None:
-        stored = coder.unpack(*packed[row])
-        fits = [geometry.check(stored, view, coder.kind.rules) for view in query.views]
-        return max(filter(None, fits), key=lambda fit: (fit.verified, fit.inliers), default=None)
-
-    fits = {row: fit for row, fit in zip(packed, map_(check, packed), strict=True) if fit}
+    fits = _fits(query, coder, {row: stored[row] for row in checked}, map_)
     evidence += [geometry.evidence(fits.get(row)) for row in head.tolist()]
     expanded, smoothed = _expand(query.vector, vectors, evidence)
 
     with store.reading(where) as reader:
-        rows = reader.present(
-            np.concatenate([head, nearest, reader.nearest(expanded, k + len(head))])
-        )
+        gained = np.fromiter(reader.nearest(expanded, k + len(head)), np.int64)
+        rows = reader.present(np.concatenate([head, nearest, gained]))
         if not len(rows):
             return []
         vectors = reader.vectors(rows)
@@ -82,12 +79,27 @@ def rank(
         widened[here], bonus[here] = smoothed[in_head] @ expanded, evidence[in_head]
         # Expansion only ever raises a score, so an image's own copy stays first.
         scores = np.maximum(similarity, widened) + bonus
-        ranked = []
-        for place in np.argsort(-scores, kind="stable")[:k]:
-            row = int(rows[place])
-            score, cosine = float(scores[place]), float(similarity[place])
-            ranked.append(Ranked(reader.record(row), score, cosine, fits.get(row)))
-        return ranked
+        best = np.argsort(-scores, kind="stable")[:k]
+        records = reader.records(rows[best].tolist())
+    found = zip(rows[best].tolist(), scores[best].tolist(), similarity[best].tolist(), strict=True)
+    return [Ranked(records[row], score, cosine, fits.get(row)) for row, score, cosine in found]
+
+
+@stage("geometry")
+def _fits(
+    query: QueryFeatures,
+    coder: LocalCoder,
+    packed: dict[int, tuple[bytes, tuple[int, int]]],
+    map_: Callable[..., Iterable[Fit | None]],
+) -> dict[int, Fit]:
+    def check(row: int) -> Fit | None:
+        stored = coder.unpack(*packed[row])
+        fits = [geometry.check(stored, view, coder.kind.rules) for view in query.views]
+        return max(filter(None, fits), key=lambda fit: (fit.verified, fit.inliers), default=None)
+
+    rows = list(packed)
+    rows = [rows[i] for i in coder.promising(query.words, [packed[row][0] for row in rows])]
+    return {row: fit for row, fit in zip(rows, map_(check, rows), strict=True) if fit}
 
 
 def _expand(

@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from more_itertools import chunked
 from PIL import Image
 
 from sdk import embedder
 from sdk.backends.base import BackendInfo
 from sdk.backends.select import Request, open_backend
 from sdk.bundle import find_bundle
-from sdk.errors import InputError
+from sdk.errors import BackendError, InputError
 from sdk.extractor import GRAPH, Extractor
 from sdk.images import ImageSource, Photo, load_photo
-from sdk.indexing import Images, Indexing, PathLike, file_id
+from sdk.indexing import Images, Indexing, PathLike, Preparing, file_id
 from sdk.local import KINDS
 from sdk.machine import thread_budget
 from sdk.metadata import to_filter
+from sdk.parallel import ordered_map, workers
+from sdk.preparing import prepare
 from sdk.ranking import Ranked, rank
 from sdk.results import AddReport, Hit, Point
-from sdk.store.base import Store
-from sdk.store.database import Database
 from sdk.store.models import bundle_of, check_same, record_of
-from sdk.store.sqlite import SqliteStore
+from sdk.store.schema import TEXT_VECTORS
+from sdk.store.store import Store
 from sdk.text_search import TextSearch
 
 DEFAULT_MODEL = "dinov2-small"
@@ -38,7 +39,7 @@ TASK = "retrieval"
 
 
 class Retriever:
-    """A collection of images in the SQLite file `store`, which is created if it is missing.
+    """A collection of images in `store`, a file or a PostgreSQL URL, created if it is missing.
 
     `model` is an exported model's name or a bundle's folder; an existing store opens with its own.
     `text` turns on `search_text` for good, with the default Embedder or the one that it names.
@@ -47,6 +48,7 @@ class Retriever:
     """
 
     backend: BackendInfo
+    name: str  # the store's path, or its URL with no password
 
     def __init__(
         self,
@@ -65,10 +67,9 @@ class Retriever:
             raise InputError(f"local_features={local_features!r}: choose from {', '.join(KINDS)}")
         self._threads = thread_budget(threads)
         with contextlib.ExitStack() as cleanup:
-            database = Database(_store_path(store))
-            cleanup.callback(database.close)
-            stored = database.model()
-            name = str(database.path)
+            self._store = cleanup.enter_context(Store(store))
+            self.name = name = self._store.name
+            stored = self._store.model()
             if model is None and stored is not None:
                 bundle = bundle_of(stored, name)
             else:
@@ -76,8 +77,7 @@ class Retriever:
             kind = stored.local_features if stored else bundle.manifest.settings["local_features"]
             wanted = record_of(bundle, local_features or kind)
             check_same(stored or wanted, wanted, name)
-            self._store: Store = SqliteStore(database)
-            cleanup.callback(self._store.close)
+            self._model = wanted
             self._text: TextSearch | None = None
             cleanup.callback(lambda: self._text.close() if self._text else None)
             if text and stored is None:
@@ -87,7 +87,7 @@ class Retriever:
             cleanup.callback(runner.close)
             self._extractor = Extractor(bundle, runner, wanted.local_features)
             # Last, so that no failure above leaves a new file behind.
-            check_same(stored or database.create(wanted), wanted, name)
+            check_same(stored or self._store.create(wanted), wanted, name)
             if text:
                 self.enable_text(None if text is True else text)
             self._cleanup = cleanup.pop_all()
@@ -114,17 +114,22 @@ class Retriever:
         metadata: Mapping[Any, Mapping[str, Any]] | None = None,
         *,
         progress: Callable[[AddReport], object] | None = None,
+        ray: str | None = None,
     ) -> AddReport:
         """Add files and folders, `{id: image}`, or a stream of paths or `(id, image)` pairs.
 
         A file's id is its absolute path. An id that exists gets the new image, and keeps its
         metadata unless `metadata` names it. An unreadable image is reported and stops nothing.
+        `ray` is the address of a Ray cluster to do the work on.
         """
-        text = self._text_search()
-        indexing = Indexing(
-            self._store, self._extractor, text.embedder if text else None, metadata, progress
-        )
-        return indexing.run(images, self._threads)
+        indexing = Indexing(self._store, self._extractor.working_side, metadata, progress)
+        return indexing.run(images, self._on_threads() if ray is None else self._on_cluster(ray))
+
+    def build_index(self) -> None:
+        """Do now what the next search of a large file would have to do first."""
+        self._store.index()
+        if self._store.text_model():
+            self._store.index(TEXT_VECTORS)
 
     def search(
         self,
@@ -141,8 +146,8 @@ class Retriever:
         """
         k, narrowed = _checked_k(k), to_filter(where)
         photo = load_photo(image, max_side=self._extractor.working_side, box=box)
-        query, coder = self._extractor.for_query(photo), self._extractor.coder
-        with ThreadPoolExecutor(self._threads, "embedx-check") as pool:
+        with workers(self._threads) as pool:
+            query, coder = self._extractor.for_query(photo, pool), self._extractor.coder
             found = rank(self._store, query, coder, k, narrowed, verify=verify, map_=pool.map)
         return [_hit(ranked, photo) for ranked in found]
 
@@ -191,6 +196,20 @@ class Retriever:
         is_id = isinstance(image_id, str | os.PathLike)
         return is_id and self._store.find(self._resolve(image_id)) is not None
 
+    def _on_threads(self) -> Preparing:
+        text, size = self._text_search(), self._extractor.backend.batch_size
+        work = functools.partial(prepare, self._extractor, text.embedder if text else None)
+        return lambda items: ordered_map(work, chunked(items, size), self._threads)
+
+    def _on_cluster(self, address: str) -> Preparing:
+        try:
+            from sdk.cluster import prepare_on_cluster
+        except ImportError as error:
+            raise BackendError("ray= needs the ray extra: pip install ray") from error
+        text = self._text_search()
+        models = self._model, text.model if text else None
+        return functools.partial(prepare_on_cluster, address, *models, self._request)
+
     def _text_search(self) -> TextSearch | None:
         """Asked each time, since another process may have turned it on."""
         if self._text is None and (model := self._store.text_model()):
@@ -203,14 +222,6 @@ class Retriever:
         if isinstance(image_id, str) and self._store.find(image_id):
             return image_id
         return file_id(image_id)
-
-
-def _store_path(store: PathLike) -> Path:
-    scheme, is_url, _ = os.fspath(store).partition("://")
-    if is_url or scheme in ("", ":memory:"):
-        shown = f"{scheme}://..." if is_url else scheme  # a URL may hold a password
-        raise InputError(f"the store {shown!r} is not a path; pass one, such as 'catalog.db'")
-    return Path(store).expanduser().absolute()
 
 
 def _checked_k(k: int) -> int:

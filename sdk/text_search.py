@@ -18,10 +18,11 @@ from sdk.machine import thread_budget
 from sdk.metadata import Filter
 from sdk.parallel import ordered_map
 from sdk.ranking import Ranked
-from sdk.store.base import ModelRecord, Record, Store
+from sdk.store.base import ModelRecord, Record
 from sdk.store.models import bundle_of
+from sdk.store.schema import TEXT_VECTORS
+from sdk.store.store import Store
 
-_PAGE = 256
 _COMMIT_IMAGES = 16
 
 
@@ -29,21 +30,19 @@ class TextSearch:
     def __init__(
         self, store: Store, model: ModelRecord, request: Request, working_side: int
     ) -> None:
-        self._store, self._model, self._request = store, model, request
+        self._store, self.model, self._request = store, model, request
         self._working_side = working_side
 
     @functools.cached_property
     def embedder(self) -> Embedder:
         """Found only when needed, so that search by image works without this model's bundle."""
-        return Embedder(bundle_of(self._model, self._store.name).path, **vars(self._request))
+        return Embedder(bundle_of(self.model, self._store.name).path, **vars(self._request))
 
     def search(self, text: str, k: int, where: Filter) -> list[Ranked]:
         (vector,) = self.embedder.embed_texts([text])
-        with self._store.reading(where) as reader:
-            found, missing = reader.by_text(vector, k)
-            ranked = [
-                Ranked(reader.record(row), cosine, cosine, None) for row, cosine in found.items()
-            ]
+        with self._store.reading(where, TEXT_VECTORS) as reader:
+            found, missing = reader.nearest(vector, k), reader.count_without_text()
+            records = reader.records(found)
         if missing:
             warnings.warn(
                 f"{missing} images have no vector for text search, and cannot be found; with their "
@@ -51,7 +50,7 @@ class TextSearch:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        return ranked
+        return [Ranked(records[row], cosine, cosine, None) for row, cosine in found.items()]
 
     def complete(self, progress: Callable[[int], object] | None = None) -> None:
         """Embed the images that were added with text search off. It resumes where it stopped."""
@@ -69,11 +68,9 @@ class TextSearch:
             self.embedder.close()
 
     def _lacking(self) -> Iterator[tuple[int, Record]]:
-        after = 0
-        while page := self._store.without_text(after, _PAGE):
+        for row, record in self._store.records(without_text=True):
             self.embedder  # noqa: B018  (loaded here, before the workers share it)
-            yield from page.items()
-            after = max(page)
+            yield row, record
 
     def _embed(self, batch: Sequence[tuple[int, Record]]) -> dict[int, np.ndarray]:
         photos = {row: photo for row, record in batch if (photo := self._as_stored(record))}

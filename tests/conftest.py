@@ -27,6 +27,10 @@ def gpu_fault():
     return None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=10, help="how often a store's writer is killed")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (fault := gpu_fault()):
         pytest.skip(f"needs a GPU ({fault})")

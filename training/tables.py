@@ -42,16 +42,26 @@ def read_plain_pickle(file: Path) -> Any:
 
 
 def read_table(
-    file: Path, optional: Collection[str] = (), **columns: tuple[str, ...]
+    file: Path,
+    optional: Collection[str] = (),
+    *,
+    keep_others: bool = False,
+    **columns: tuple[str, ...],
 ) -> list[dict[str, str]]:
-    """The rows, by the keys of `columns`, which give the names that each column may go by."""
+    """The rows, by the keys of `columns`, which give the names that each column may go by.
+
+    With `keep_others`, the other columns come too, by their own names.
+    """
     lines = list(io.StringIO(read_text(file)))
     # Google Landmarks puts all of a landmark's ids in one field, which can pass csv's default.
     csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines))))
     required = [key for key in columns if key not in optional]
     for start, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
         delimiter = max(",;\t|", key=line.count)
-        header = list(map(_plain, next(csv.reader([line], delimiter=delimiter), [])))
+        names_as_typed = next(
+            csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), []
+        )
+        header = list(map(_plain, names_as_typed))
         places = {
             key: header.index(name)
             for key, names in columns.items()
@@ -59,6 +69,9 @@ def read_table(
             if name in header
         }
         if set(places) >= set(required):
+            for place, name in enumerate(names_as_typed if keep_others else []):
+                if name.strip() and place not in places.values():
+                    places.setdefault(name.strip(), place)
             return _rows(file, lines, start, delimiter, header, places, required)
     wanted = "; ".join(" or ".join(columns[key]) for key in required)
     raise InputError(f"{file} has no header; its first line must name the columns: {wanted}")

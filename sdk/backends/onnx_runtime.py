@@ -14,6 +14,7 @@ import numpy as np
 from sdk.backends.base import count_items, empty_outputs
 from sdk.bundle import Arrays, Graph
 from sdk.errors import BackendError
+from sdk.timing import stage
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 BOTH_INSTALLED = (
@@ -92,11 +93,13 @@ class OnnxRuntime:
             part = slice(start, start + self.batch_size)
             feed = {name: np.ascontiguousarray(array[part]) for name, array in inputs.items()}
             try:
-                results = session.run(list(outputs), feed)
+                with stage("network"):
+                    results = session.run(list(outputs), feed)
             except Exception as error:
                 raise BackendError(f"onnxruntime failed: {error}") from error
-            for output, result in zip(outputs.values(), results, strict=True):
-                output[part] = result
+            with stage("copy"):
+                for output, result in zip(outputs.values(), results, strict=True):
+                    output[part] = result
         return outputs
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from sdk.backends.base import Backend, BackendInfo
 from sdk.backends.device import open_device
 from sdk.backends.engine_files import engine_files
 from sdk.backends.onnx_runtime import OnnxRuntime, import_onnxruntime
+from sdk.backends.sharing import Sharing
 from sdk.backends.trt_library import import_tensorrt
 from sdk.backends.trt_runner import TensorRT
 from sdk.bundle import PRECISIONS, Bundle, graph_file, precision_of, sha256
@@ -68,7 +69,10 @@ class Request:
 
 def open_backend(bundle: Bundle, graph: str, request: Request) -> tuple[Backend, BackendInfo]:
     """A TensorRT engine, else onnxruntime on CUDA, else onnxruntime on the CPU."""
-    return _Choice(bundle, graph, request).make()
+    backend, info = _Choice(bundle, graph, request).make()
+    if backend.batch_size > 1:
+        backend = Sharing(backend, bundle.manifest.graphs[graph])
+    return backend, info
 
 
 def verify(backend: Backend, bundle: Bundle, graph: str, precision: str) -> None:

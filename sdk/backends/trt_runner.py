@@ -17,6 +17,7 @@ from sdk.backends.device import Device, Replay
 from sdk.backends.trt_library import failure, start_runtime
 from sdk.bundle import Arrays, Graph
 from sdk.errors import BackendError
+from sdk.timing import stage
 
 # Our own table: `trt.nptype` breaks on some pairs of TensorRT and numpy.
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "INT32": "int32", "UINT8": "uint8"}
@@ -46,7 +47,7 @@ class TensorRT:
         with self._lock:
             if not self._release.alive:
                 raise BackendError("the backend is closed")
-            with engine.device.current():
+            with engine.device.current(), stage("network"):
                 try:
                     for turn, start in enumerate(range(0, count, engine.max_batch)):
                         lane = engine.lanes[turn % len(engine.lanes)]
@@ -152,8 +153,9 @@ class _Lane:
 
     def submit(self, inputs: Mapping[str, np.ndarray], rows: slice) -> None:
         count = rows.stop - rows.start
-        for name, array in inputs.items():
-            self._pinned[name][:count] = array[rows]
+        with stage("copy"):
+            for name, array in inputs.items():
+                self._pinned[name][:count] = array[rows]
         settled, self._count = self._count, 0  # should this run fail, the next starts afresh
         if count != settled:
             self._reshape(count)
@@ -176,8 +178,9 @@ class _Lane:
 
     def collect(self, outputs: Arrays) -> None:
         if (rows := self.wait()) is not None:
-            for name, output in outputs.items():
-                output[rows] = self._pinned[name][: self._count]
+            with stage("copy"):
+                for name, output in outputs.items():
+                    output[rows] = self._pinned[name][: self._count]
 
     def release(self) -> None:
         self._drop_replay()

@@ -1,1 +1,1 @@
-"""Stores: where images, features and metadata are kept, behind one protocol."""
+"""Where images, features and metadata are kept: one set of tables, in SQLite or PostgreSQL."""

@@ -1,15 +1,14 @@
-"""The protocol that every store follows."""
+"""What a store holds, and the protocol that each database follows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from sdk.codebook import Bag
 from sdk.extractor import StoredFeatures
 from sdk.metadata import Filter
 
@@ -36,6 +35,7 @@ class Origin:
     stamp: str | None  # the file's size and times
     digest: str  # of the decoded pixels
     size: tuple[int, int]  # of the upright original
+    volume: str | None = None  # where the file's drive was mounted
 
 
 @dataclass(frozen=True)
@@ -55,52 +55,43 @@ class Record:
     metadata: str
 
 
-class Reader(Protocol):
-    """A store at one moment, narrowed by a filter. Images go by row numbers, never reused."""
+class Connection(Protocol):
+    """SQL has `?` for a value and `IN ?` for a list. A vector goes in as an array, and comes out as
+    the bytes of its FP16 values."""
 
-    def nearest(self, vector: np.ndarray, count: int) -> np.ndarray:
-        """The rows with the highest cosine, best first."""
+    def execute(self, sql: str, *values: Any) -> list[Any]: ...
 
-    def by_words(self, bag: Bag, count: int) -> dict[int, float]:
-        """The rows with the highest ASMK score, best first, with their scores."""
-
-    def by_text(self, vector: np.ndarray, count: int) -> tuple[dict[int, float], int]:
-        """The best rows with their cosines, and how many rows have no vector for text search."""
-
-    def present(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `rows` that are stored and pass the filter, once each and in order."""
-
-    def vectors(self, rows: np.ndarray) -> np.ndarray: ...
-
-    def local(self, row: int) -> tuple[bytes, tuple[int, int]]:
-        """Packed local features, and the size that their positions refer to."""
-
-    def record(self, row: int) -> Record: ...
+    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
 
 
-class Store(Protocol):
-    name: str  # for messages
+class VectorIndex(Protocol):
+    def refresh(self) -> None:
+        """Do any long work now, outside a transaction."""
 
-    def __len__(self) -> int: ...
+    def candidates(
+        self, connection: Connection, vector: np.ndarray, count: int, where: Filter
+    ) -> np.ndarray:
+        """Rows that pass the filter, among which are about the `count` nearest."""
 
-    def find(self, image_id: str) -> Record | None: ...
 
-    def copy_of(self, image_id: str) -> bytes | None: ...
+class Database(Protocol):
+    name: str  # for messages; it never holds a password
 
-    def write(self, writes: Sequence[Write]) -> None:
-        """Add, replace or update, all or nothing."""
+    def transaction(self, *, write: bool = False) -> AbstractContextManager[Connection]:
+        """Sees one moment. Writers take turns, so numbers are committed in their order."""
 
-    def remove(self, ids: Iterable[str]) -> int: ...
+    def format_version(self) -> int | None:
+        """None if there is no store yet. Writes nothing."""
 
-    def text_model(self, new: ModelRecord | None = None) -> ModelRecord | None:
-        """The model of text search, if that is on. `new` turns it on, if it is not."""
+    def create(self, fill: Callable[[Connection], None]) -> None:
+        """Make the tables and fill them, unless another process came first."""
 
-    def without_text(self, after: int, count: int) -> dict[int, Record]:
-        """The first rows past `after` that have no vector for text search."""
+    def vector_index(self, table: str) -> VectorIndex: ...
 
-    def write_text(self, vectors: Mapping[int, np.ndarray]) -> None:
-        """By row. Rows that are gone are passed over."""
+    def size(self) -> int:
+        """In bytes."""
 
-    def reading(self, where: Filter) -> AbstractContextManager[Reader]: ...
+    def faults(self) -> list[str]:
+        """What the database's own check finds."""
 
     def close(self) -> None: ...

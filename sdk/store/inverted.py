@@ -1,119 +1,138 @@
-"""The inverted file over visual words, inside the SQLite file and its transactions.
+"""Writing the inverted file over visual words, inside the store's own transactions.
 
-A new image's bag waits in `bags`, where a search scans it from memory. Once enough have gathered
-they are sealed into a segment: a row of postings per word, of which a search reads only its own.
+A new image's bag waits in `bags`. Once enough have gathered they are sealed into a segment: a row
+of postings per word, of which a search reads only its own. Small segments are merged once, so that
+an image costs the same however large the store is.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from sqlite3 import Connection
 
 import numpy as np
 
-from sdk.codebook import Bag, word_similarity
+from sdk.codebook import Bag
+from sdk.store.base import Connection
+from sdk.store.schema import as_rows
 
-SEGMENT_IMAGES = 1024
+SEALED_IMAGES = 1024
+MERGED_IMAGES = 8192
 
-_WORDS = 1 << 16
-_BAG = np.dtype([("word", "<u2"), ("signature", "<u8")])
-_POSTING = np.dtype([("image", "<u2"), ("signature", "<u8")])  # image: a place in the segment
+WORDS = 1 << 16
+BAG = np.dtype([("word", "<u2"), ("signature", "<u8")])
+IMAGE = np.dtype([("row", "<i8"), ("words", "<u2")])
+POSTING = np.dtype([("image", "<u2"), ("signature", "<u8")])  # image: a place in the segment
+_WORDS_AT_ONCE = 4096  # in a merge, to bound its memory
+
+NewNumber = Callable[[], int]
 
 
 @dataclass(frozen=True)
-class Postings:
-    rows: np.ndarray  # the store's row for each image
-    words: np.ndarray  # sorted, one per entry
-    entries: np.ndarray  # of _POSTING
+class Bags:
+    images: np.ndarray  # of IMAGE
+    entries: np.ndarray  # of BAG, image after image
 
-    def scores(self, bag: Bag) -> np.ndarray:
-        """For each image, the similarity summed over the words that it shares with `bag`."""
-        starts = np.searchsorted(self.words, bag.words, "left")
-        counts = np.searchsorted(self.words, bag.words, "right") - starts
-        offsets = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        found = self.entries[np.arange(counts.sum()) + offsets]
-        similarity = word_similarity(found["signature"], np.repeat(bag.signatures, counts))
-        return np.bincount(found["image"], similarity, len(self.rows))
+    @classmethod
+    def of(cls, found: Sequence[tuple[int, bytes]]) -> Bags:
+        images = np.array([(row, len(data) // BAG.itemsize) for row, data in found], IMAGE)
+        return cls(images, np.frombuffer(b"".join([data for _, data in found]), BAG))
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each entry's image."""
+        return np.repeat(np.arange(len(self.images), dtype=np.uint16), self.images["words"])
+
+
+def joined(found: Sequence[tuple[int, bytes]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From rows of `postings`: their words, how many postings each has, and all the postings."""
+    counts = np.array([len(data) for _, data in found], int) // POSTING.itemsize
+    postings = np.frombuffer(b"".join([data for _, data in found]), POSTING)
+    return (as_rows(found) % WORDS).astype(np.uint16), counts, postings
 
 
 def add(connection: Connection, row: int, bag: Bag) -> None:
-    data = np.rec.fromarrays([bag.words, bag.signatures], _BAG).tobytes()
-    connection.execute("INSERT INTO bags VALUES (?, ?)", (row, data))
-    if connection.execute("SELECT count(*) FROM bags").fetchone()[0] >= SEGMENT_IMAGES:
-        _seal(connection)
+    entries = np.empty(len(bag.words), BAG)
+    entries["word"], entries["signature"] = bag.words, bag.signatures
+    connection.execute("INSERT INTO bags VALUES (?, ?)", row, entries.tobytes())
 
 
-def segment_of(connection: Connection, row: int) -> int | None:
-    found = connection.execute("SELECT segment FROM members WHERE row = ?", (row,)).fetchone()
-    return found[0] if found else None
+def tidy(connection: Connection, thinned: set[int], new_number: NewNumber) -> None:
+    """Ends a write. `thinned` are the segments that it took images from."""
+    for segment in sorted(thinned):
+        ((size,),) = connection.execute("SELECT size FROM segments WHERE segment = ?", segment)
+        ((alive,),) = connection.execute("SELECT count(*) FROM members WHERE segment = ?", segment)
+        if 2 * alive <= size:  # so that dead postings do not pile up
+            _merge(connection, [segment], new_number())
+    while connection.execute("SELECT count(*) FROM bags")[0][0] >= SEALED_IMAGES:
+        _seal(connection, new_number())
+        query = "SELECT segment, size FROM segments WHERE 2 * size <= ? ORDER BY segment"
+        segments, sizes = zip(*connection.execute(query, MERGED_IMAGES), strict=True)
+        if (last := int(np.searchsorted(np.cumsum(sizes), MERGED_IMAGES))) < len(sizes):
+            _merge(connection, list(segments[: last + 1]), new_number())
 
 
-def tidy(connection: Connection, segment: int) -> None:
-    """Dissolve a segment that has lost half its images, so that dead postings do not pile up."""
-    query = "SELECT row FROM members WHERE segment = ?"
-    alive = {row for (row,) in connection.execute(query, (segment,))}
-    query = "SELECT rows FROM segments WHERE segment = ?"
-    rows = np.frombuffer(connection.execute(query, (segment,)).fetchone()[0], "<i8")
-    if 2 * len(alive) > len(rows):
-        return
-    keys = segment * _WORDS, (segment + 1) * _WORDS - 1
-    found = connection.execute(
-        "SELECT * FROM postings WHERE key BETWEEN ? AND ? ORDER BY key", keys
+def _seal(connection: Connection, segment: int) -> None:
+    query = "SELECT row, data FROM bags ORDER BY row LIMIT ?"
+    bags = Bags.of(connection.execute(query, SEALED_IMAGES))
+    counts = _insert(
+        connection, segment, bags.entries["word"], bags.places, bags.entries["signature"]
     )
-    postings = _joined(rows, found.fetchall())
-    connection.execute("DELETE FROM postings WHERE key BETWEEN ? AND ?", keys)
-    connection.execute("DELETE FROM members WHERE segment = ?", (segment,))
-    connection.execute("DELETE FROM segments WHERE segment = ?", (segment,))
-    order = np.argsort(postings.entries["image"], kind="stable")
-    ends = np.searchsorted(postings.entries["image"][order], np.arange(1, len(rows)))
-    for row, own in zip(rows.tolist(), np.split(order, ends), strict=True):
-        if row in alive:
-            add(connection, row, Bag(postings.words[own], postings.entries["signature"][own]))
+    _describe(connection, segment, bags.images, counts)
+    last = int(bags.images["row"][-1])
+    connection.execute("INSERT INTO members SELECT row, ? FROM bags WHERE row <= ?", segment, last)
+    connection.execute("DELETE FROM bags WHERE row <= ?", last)
 
 
-def unsealed(connection: Connection) -> Postings:
-    found = connection.execute("SELECT row, data FROM bags ORDER BY row").fetchall()
-    bags = np.frombuffer(b"".join(data for _, data in found), _BAG)
-    images = np.repeat(np.arange(len(found)), [len(data) // _BAG.itemsize for _, data in found])
-    order = np.argsort(bags["word"], kind="stable")
-    entries = np.empty(len(bags), _POSTING)
-    entries["image"], entries["signature"] = images[order], bags["signature"][order]
-    return Postings(np.array([row for row, _ in found], "<i8"), bags["word"][order], entries)
-
-
-def sealed(connection: Connection, bag: Bag) -> Iterator[Postings]:
-    """Each segment's postings for the words of `bag`. They may name rows since removed."""
-    words = json.dumps(bag.words.tolist())
-    for segment, rows in connection.execute("SELECT segment, rows FROM segments").fetchall():
-        found = connection.execute(
-            "SELECT * FROM postings WHERE key IN (SELECT ? + value FROM json_each(?)) ORDER BY key",
-            (segment * _WORDS, words),
+def _merge(connection: Connection, old: list[int], segment: int) -> None:
+    """One new segment, of the images in `old` that are still stored."""
+    alive = as_rows(connection.execute("SELECT row FROM members WHERE segment IN ?", old))
+    query = "SELECT segment, images FROM segments WHERE segment IN ?"
+    parts = {number: np.frombuffer(data, IMAGE) for number, data in connection.execute(query, old)}
+    starts = dict(zip(parts, np.cumsum([0, *map(len, parts.values())]).tolist(), strict=False))
+    images = np.concatenate(list(parts.values()))
+    is_alive = np.isin(images["row"], alive)
+    new_place, counts = np.cumsum(is_alive) - 1, np.zeros(WORDS, int)
+    for first in range(0, WORDS, _WORDS_AT_ONCE):
+        columns = []
+        for number in old:
+            keys = number * WORDS + first, number * WORDS + first + _WORDS_AT_ONCE - 1
+            found = connection.execute("SELECT * FROM postings WHERE key BETWEEN ? AND ?", *keys)
+            connection.execute("DELETE FROM postings WHERE key BETWEEN ? AND ?", *keys)
+            words, lengths, postings = joined(found)
+            places = postings["image"].astype(int) + starts[number]
+            columns.append((np.repeat(words, lengths), places, postings["signature"]))
+        words, places, signatures = map(np.concatenate, zip(*columns, strict=True))
+        kept = is_alive[places]
+        counts += _insert(
+            connection, segment, words[kept], new_place[places[kept]], signatures[kept]
         )
-        yield _joined(np.frombuffer(rows, "<i8"), found.fetchall())
+    connection.execute("DELETE FROM segments WHERE segment IN ?", old)
+    connection.execute("UPDATE members SET segment = ? WHERE segment IN ?", segment, old)
+    if len(alive):
+        _describe(connection, segment, images[is_alive], counts)
 
 
-def _joined(rows: np.ndarray, found: list[tuple[int, bytes]]) -> Postings:
-    words = np.array([key % _WORDS for key, _ in found], np.uint16)
-    counts = [len(data) // _POSTING.itemsize for _, data in found]
-    entries = np.frombuffer(b"".join(data for _, data in found), _POSTING)
-    return Postings(rows, np.repeat(words, counts), entries)
+def _insert(
+    connection: Connection,
+    segment: int,
+    words: np.ndarray,
+    places: np.ndarray,
+    signatures: np.ndarray,
+) -> np.ndarray:
+    """Returns the number of postings of every word."""
+    order = np.argsort(words, kind="stable")
+    postings = np.empty(len(words), POSTING)
+    postings["image"], postings["signature"] = places[order], signatures[order]
+    counts, data = np.bincount(words, minlength=WORDS), postings.tobytes()
+    used = np.flatnonzero(counts)
+    ends = (np.cumsum(counts[used]) * POSTING.itemsize).tolist()
+    bounds = zip((segment * WORDS + used).tolist(), [0, *ends], ends, strict=False)
+    rows = ((key, data[start:end]) for key, start, end in bounds)
+    connection.execute_many("INSERT INTO postings VALUES (?, ?)", rows)
+    return counts
 
 
-def _seal(connection: Connection) -> None:
-    postings = unsealed(connection)
-    insert = "INSERT INTO segments (rows) VALUES (?)"
-    segment = connection.execute(insert, (postings.rows.tobytes(),)).lastrowid or 0
-    connection.execute("INSERT INTO members SELECT row, ? FROM bags", (segment,))
-    connection.execute("DELETE FROM bags")
-    words, starts = np.unique(postings.words, return_index=True)
-    data = postings.entries.tobytes()
-    bounds = [*(starts * _POSTING.itemsize).tolist(), len(data)]
-    connection.executemany(
-        "INSERT INTO postings VALUES (?, ?)",
-        (
-            (segment * _WORDS + word, data[bounds[i] : bounds[i + 1]])
-            for i, word in enumerate(words.tolist())
-        ),
-    )
+def _describe(connection: Connection, segment: int, images: np.ndarray, counts: np.ndarray) -> None:
+    values = segment, len(images), images.tobytes(), counts.astype("<u2").tobytes()
+    connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?)", *values)

@@ -58,7 +58,7 @@ def test_users_text_stays_text_in_the_page(bundle, photos, tmp_path):
 def test_a_mistyped_command_loses_nothing(catalogue, photos, tmp_path):
     photo = shutil.copy(photos / "coffee.png", tmp_path)
     embedx("search", catalogue, photo, "--html", photo, status=2)
-    embedx("search", tmp_path / "typo.db", photo, status=2)
+    embedx("search", tmp_path / "typo.db", photo, status=1)
     assert "not an embedx store" in embedx("index", photo, photos, status=1).stderr
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [
         (photos / "coffee.png").read_bytes()

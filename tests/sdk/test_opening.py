@@ -78,12 +78,6 @@ def test_a_file_that_is_no_store_is_left_untouched(bundle, tmp_path, kind):
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 
-def test_a_url_is_refused_without_showing_its_password():
-    with pytest.raises(InputError) as refusal:
-        Retriever("postgresql://me:secret@host/db")
-    assert "secret" not in str(refusal.value)
-
-
 def test_use_after_closing_is_an_error(retriever):
     retriever.close()
     with pytest.raises(StoreError, match="closed"):

@@ -1,4 +1,4 @@
-"""The default network's speed against PyTorch FP32, in one run: `python -m benchmarks.network`."""
+"""The default network against PyTorch FP32: `python -m benchmarks.speed.network`."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""Latency, throughput and memory: what `embedx bench` runs."""

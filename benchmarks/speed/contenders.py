@@ -1,0 +1,152 @@
+"""What is timed: each class of the SDK, from JPEG files to results."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from benchmarks.retrieval import Searcher
+from benchmarks.speed.workload import Workload
+from sdk import Embedder, Retriever, Verifier, embedder, retriever, verifier
+from sdk.backends.select import Request, open_backend
+from sdk.bundle import Bundle
+from sdk.errors import BackendError
+from sdk.gate import compare
+
+FILLED_STORE = "filled.db"
+
+# By what is done and on how many items. Each call returns only once its results are on the host.
+Jobs = dict[tuple[str, int], Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    bundle: Path
+    request: Request
+    workload: Workload
+    batches: Sequence[int]
+
+
+class Contender(Protocol):
+    """Making one loads its model, and gets its first result."""
+
+    label: str
+
+    def jobs(self) -> Jobs: ...
+
+    def accuracy(self) -> float | None:
+        """The lowest mean cosine of an output to PyTorch's, on the bundle's reference inputs."""
+
+
+def taking(
+    files: Sequence[str], count: int, work: Callable[[list[str]], object]
+) -> Callable[[], object]:
+    supply = itertools.cycle(files)
+    return lambda: work(list(itertools.islice(supply, count)))
+
+
+def image_jobs(setting: Setting, embed: Callable[[list[str]], object]) -> Jobs:
+    workload, most = setting.workload, max(setting.batches)
+    jobs = {("embed", batch): taking(workload.small, batch, embed) for batch in setting.batches}
+    return jobs | {("embed 12 MP", most): taking(workload.large, most, embed)}
+
+
+def retrieval_jobs(setting: Setting, searcher: Searcher) -> Jobs:
+    ids = map(str, itertools.count())
+
+    def add(files: list[str]) -> None:
+        searcher.add({next(ids): file for file in files})
+
+    search = taking(setting.workload.queries, 1, lambda files: searcher.search(files[0]))
+    adding = {
+        ("index", batch): taking(setting.workload.small, batch, add) for batch in setting.batches
+    }
+    return {
+        ("search", 1): search,
+        **adding,
+    }  # in this order, since adding fills the store with twins
+
+
+class _Ours:
+    label: str
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+
+    def accuracy(self) -> float:
+        bundle, cosines = Bundle(self._setting.bundle), []
+        for name, graph in bundle.manifest.graphs.items():
+            inputs, expected = bundle.reference(name)
+            with contextlib.closing(
+                open_backend(bundle, name, self._setting.request)[0]
+            ) as backend:
+                cosines += compare(graph, expected, backend.run(inputs)).mean.values()
+        return min(cosines)
+
+    def _name(self, model: Retriever | Embedder | Verifier) -> None:
+        self.label = (
+            f"embedx, {model.backend.name} {model.backend.device} {model.backend.precision}"
+        )
+
+
+class _Retrieving(_Ours):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        own = tempfile.mkdtemp(dir=setting.workload.folder)
+        store = shutil.copy(setting.workload.folder / FILLED_STORE, own)
+        self._retriever = Retriever(store, setting.bundle, **vars(setting.request))
+        self._retriever.search(setting.workload.queries[0])
+        self._name(self._retriever)
+
+    def jobs(self) -> Jobs:
+        return retrieval_jobs(self._setting, self._retriever)
+
+
+class _Embedding(_Ours):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._embedder = Embedder(setting.bundle, **vars(setting.request))
+        self._embedder.embed_images(setting.workload.small[0])
+        self._name(self._embedder)
+
+    def jobs(self) -> Jobs:
+        array = self._embedder.bundle.reference(embedder.IMAGE_GRAPH)[0]["image"][0]
+        return image_jobs(self._setting, self._embedder.embed_images) | {
+            ("embed array", 1): lambda: self._embedder.embed_images([array]),
+            ("embed text", 1): lambda: self._embedder.embed_texts(["a red bus in the rain"]),
+        }
+
+
+class _Verifying(_Ours):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._verifier = Verifier(setting.bundle, **vars(setting.request))
+        self._verifier.verify(setting.workload.small[0], setting.workload.queries[0])
+        self._name(self._verifier)
+
+    def jobs(self) -> Jobs:
+        small, model = self._setting.workload.small, self._verifier
+        return {("verify", 1): taking(small, 2, lambda pair: model.verify(*pair))} | {
+            ("enroll", batch): taking(small, batch, lambda files: model.enroll({"all": files}))
+            for batch in self._setting.batches
+        }
+
+
+OURS: dict[str, Callable[[Setting], Contender]] = {
+    retriever.TASK: _Retrieving,
+    embedder.TASK: _Embedding,
+    verifier.TASK: _Verifying,
+}
+
+
+def fill_store(bundle: Bundle, workload: Workload, threads: int | None) -> None:
+    (store := workload.folder / FILLED_STORE).unlink(missing_ok=True)
+    with Retriever(store, bundle.path, threads=threads) as filling:
+        if failed := filling.add(workload.small).failed:
+            raise BackendError(f"the benchmark cannot read its own file {failed[0]}")

@@ -1,0 +1,188 @@
+"""Other ways to run the same models, each at its own best settings. All are optional."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.speed.contenders import Contender, Jobs, Setting, image_jobs, retrieval_jobs
+from engines.backbones import BACKBONES
+from sdk import embedder, retriever
+from sdk.backends.engine_files import engine_files
+from sdk.backends.onnx_runtime import CUDA_PROVIDER, import_onnxruntime
+from sdk.bundle import Bundle, graph_file
+from sdk.errors import BackendError
+from sdk.machine import thread_budget
+
+
+class _ImagePeer:
+    """Pillow decodes on all threads, and the network takes the whole batch."""
+
+    label: str
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._bundle = setting, Bundle(setting.bundle)
+        self._threads = thread_budget(setting.request.threads)
+        self._pool = ThreadPoolExecutor(self._threads)
+        self._graph = str(setting.bundle / graph_file(embedder.IMAGE_GRAPH, "fp32"))
+        self._network = self._load()
+        self._embed(setting.workload.small[:1])
+
+    def jobs(self) -> Jobs:
+        return image_jobs(self._setting, self._embed)
+
+    def accuracy(self) -> float:
+        inputs, expected = self._bundle.reference(embedder.IMAGE_GRAPH)
+        return float((self._network(inputs["image"]) * expected["vector"]).sum(axis=1).mean())
+
+    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
+        raise NotImplementedError
+
+    def _embed(self, files: list[str]) -> np.ndarray:
+        settings = self._bundle.manifest.settings
+        size, resample = (
+            (settings["image_side"],) * 2,
+            Image.Resampling[settings["resample"].upper()],
+        )
+        read = self._pool.map(lambda f: Image.open(f).convert("RGB").resize(size, resample), files)
+        return self._network(np.stack([np.asarray(image) for image in read]))
+
+
+class _Transformers(_ImagePeer):
+    def __init__(self, setting: Setting, *, half: bool) -> None:
+        self._half = half
+        super().__init__(setting)
+
+    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
+        import torch
+        import transformers
+
+        torch.set_num_threads(self._threads)
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        request = self._setting.request
+        on_gpu = torch.cuda.is_available() and request.device != "cpu"
+        device = f"cuda:{request.gpu_index}" if on_gpu else "cpu"
+        name = "float32" if not self._half else "float16" if on_gpu else "bfloat16"
+        if name == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            raise BackendError("this CPU has no bfloat16")
+        self.label, dtype = f"transformers, {device} {name}", getattr(torch, name)
+        pinned = BACKBONES[self._bundle.manifest.name]
+        tower: Any = transformers.SiglipVisionModel.from_pretrained(
+            pinned.repository, revision=pinned.revision
+        )
+        tower.to(device, dtype).eval()
+
+        @torch.inference_mode()
+        def run(images: np.ndarray) -> np.ndarray:
+            pixels = torch.tensor(images, device=device).permute(0, 3, 1, 2) / 127.5 - 1
+            vectors = tower(pixels.to(dtype)).pooler_output.float()
+            return torch.nn.functional.normalize(vectors).cpu().numpy()
+
+        return run
+
+
+class _PlainOnnxRuntime(_ImagePeer):
+    """As fastembed runs it: the FP32 graph, every optimisation, and CUDA if it is there."""
+
+    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
+        ort, request = import_onnxruntime(), self._setting.request
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self._threads, 3
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if CUDA_PROVIDER in ort.get_available_providers() and request.device != "cpu":
+            providers.insert(0, (CUDA_PROVIDER, {"device_id": request.gpu_index}))
+        session = ort.InferenceSession(self._graph, options, providers=providers)
+        device = "cuda" if CUDA_PROVIDER in session.get_providers() else "cpu"
+        self.label = f"plain onnxruntime, {device} fp32"
+        return lambda images: session.run(["vector"], {"image": images})[0]
+
+
+class _OpenVino(_ImagePeer):
+    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or it reports its use
+        import openvino
+
+        settings = {"INFERENCE_NUM_THREADS": self._threads}
+        compiled = openvino.Core().compile_model(self._graph, "CPU", settings)
+        precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self.label = f"OpenVINO, cpu {precision}"
+        return lambda images: compiled({"image": images})["vector"]
+
+
+class _Glued:
+    label = "transformers fp32 with OpenCV SIFT"
+
+    def __init__(self, setting: Setting) -> None:
+        import torch
+
+        from benchmarks.peer import Peer
+
+        torch.set_num_threads(thread_budget(setting.request.threads))
+        self._setting, self._peer = setting, Peer()
+        self._peer.add({"": setting.workload.small[0]})
+
+    def jobs(self) -> Jobs:
+        self._peer.add({path: path for path in self._setting.workload.small})
+        return retrieval_jobs(self._setting, self._peer)
+
+    def accuracy(self) -> None:
+        """It runs another network than ours."""
+
+
+def installed_peers(bundle: Bundle) -> dict[str, Callable[[Setting], Contender]]:
+    def has(*packages: str) -> bool:
+        return all(map(importlib.util.find_spec, packages))
+
+    peers: dict[str, Callable[[Setting], Contender]] = {}
+    name, task = bundle.manifest.name, bundle.manifest.task
+    if name == retriever.DEFAULT_MODEL and has("torch", "transformers"):
+        peers["the retrieval peer"] = _Glued
+    if name == embedder.DEFAULT_MODEL and has("torch", "transformers"):
+        peers["transformers in FP32"] = functools.partial(_Transformers, half=False)
+        peers["transformers in 16 bits"] = functools.partial(_Transformers, half=True)
+    if task == embedder.TASK:
+        peers["plain onnxruntime"] = _PlainOnnxRuntime
+    if task == embedder.TASK and has("openvino"):
+        peers["OpenVINO"] = _OpenVino
+    return peers
+
+
+def trtexec_latencies(setting: Setting, seconds: float) -> dict[tuple[str, int], list[float]]:
+    """By engine and batch, in seconds: the network and its copies, with no decoding."""
+    program = shutil.which("trtexec") or shutil.which("/usr/src/tensorrt/bin/trtexec")
+    bundle, times, found = Bundle(setting.bundle), setting.workload.folder / "times.json", {}
+    for name, graph in bundle.manifest.graphs.items() if program else ():
+        for engine in engine_files(bundle, name):
+            for batch in {min(batch, graph.max_batch) for batch in setting.batches}:
+                shapes = [
+                    f"{n}:" + "x".join(map(str, (batch, *t.shape))) for n, t in graph.inputs.items()
+                ]
+                options = {
+                    "loadEngine": engine.path,
+                    "shapes": ",".join(shapes),
+                    "device": setting.request.gpu_index,
+                    "duration": max(1, round(seconds)),
+                    "exportTimes": times,
+                }
+                command = [
+                    str(program),
+                    "--useCudaGraph",
+                    *(f"--{k}={v}" for k, v in options.items()),
+                ]
+                if subprocess.run(command, capture_output=True).returncode == 0:  # else it is stale
+                    runs = json.loads(times.read_text())
+                    found[f"{name} {engine.precision}", batch] = [
+                        r["latencyMs"] / 1000 for r in runs
+                    ]
+    return found

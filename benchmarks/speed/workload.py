@@ -1,0 +1,69 @@
+"""The JPEG files that every contender works on: generated, or made from the user's photos."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from sdk.errors import InputError
+from sdk.files import image_files
+from sdk.images import load_photo
+
+STORED = 120  # more than a search checks
+_SMALL, _LARGE = (640, 480), (4000, 3000)
+_QUERIES = 8
+_QUALITY = 90
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: Path
+    small: list[str]
+    large: list[str]  # 12 megapixels, with a photo's detail all over
+    queries: list[str]  # small ones, tilted and dimmed
+
+
+def make_workload(folder: Path, photos: Path | None, count: int = STORED) -> Workload:
+    if photos is None:
+        pictures = [_dead_leaves(np.random.default_rng(seed)) for seed in range(count)]
+    elif len(paths := list(image_files(photos))) >= count:
+        chosen = paths[:: len(paths) // count][:count]
+        pictures = [load_photo(path, max_side=max(_SMALL)).pixels for path in chosen]
+    else:
+        raise InputError(f"{photos} holds {len(paths)} photos; pass a folder of at least {count}")
+
+    def saved(kind: str, images: list[Image.Image]) -> list[str]:
+        paths = [str(folder / f"{kind}{number}.jpg") for number in range(len(images))]
+        for path, image in zip(paths, images, strict=True):
+            image.save(path, quality=_QUALITY)
+        return paths
+
+    queries = [
+        picture.rotate(15, Image.Resampling.BICUBIC, fillcolor="grey").point(lambda v: 0.8 * v)
+        for picture in pictures[:: max(1, count // _QUERIES)]
+    ]
+    large = saved("large", [_tiled(pictures), _tiled(pictures[::-1])])
+    return Workload(folder, saved("small", pictures), large, saved("query", queries))
+
+
+def _dead_leaves(rng: np.random.Generator) -> Image.Image:
+    """Overlapping shapes of all sizes, which have about a photo's edges and corners."""
+    sheet = np.full((_SMALL[1], _SMALL[0], 3), 128, np.uint8)
+    for radius in np.sort(4 / np.sqrt(rng.uniform(0.001, 1, 3000)))[::-1]:
+        corners = rng.uniform(0, _SMALL) + rng.normal(0, radius, (3, 2))
+        colour = (rng.uniform(30, 225) + rng.normal(0, 20, 3)).tolist()
+        cv2.fillConvexPoly(sheet, corners.astype(np.int32), colour, cv2.LINE_AA)
+    return Image.fromarray(cv2.GaussianBlur(sheet, (0, 0), 0.8))
+
+
+def _tiled(pictures: list[Image.Image]) -> Image.Image:
+    sheet = Image.new("RGB", _LARGE)
+    places = itertools.product(range(0, _LARGE[0], _SMALL[0]), range(0, _LARGE[1], _SMALL[1]))
+    for place, picture in zip(places, itertools.cycle(pictures)):
+        sheet.paste(picture.resize(_SMALL), place)
+    return sheet

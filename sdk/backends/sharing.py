@@ -1,0 +1,65 @@
+"""Small requests from many threads go to a GPU as one batch. None ever waits for company."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdk.backends.base import Backend, count_items
+from sdk.bundle import Arrays, Graph
+
+
+@dataclass(eq=False)
+class _Request:
+    inputs: Mapping[str, np.ndarray]
+    count: int
+    outputs: Arrays | None = None
+
+
+class Sharing:
+    """Whoever gets the backend next takes along what has queued up meanwhile."""
+
+    def __init__(self, backend: Backend, graph: Graph) -> None:
+        self.backend, self._graph, self.batch_size = backend, graph, backend.batch_size
+        self._turn, self._waiting = threading.Lock(), dict[_Request, None]()
+        self._process = os.getpid()
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        own = _Request(inputs, count_items(self._graph, inputs))
+        if not 0 < own.count < self.batch_size or os.getpid() != self._process:
+            return self.backend.run(inputs)
+        self._waiting[own] = None
+        try:
+            with self._turn:
+                if own.outputs is None:
+                    self._run_with_others(own)
+        finally:
+            self._waiting.pop(own, None)
+        assert own.outputs is not None
+        return own.outputs
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _run_with_others(self, own: _Request) -> None:
+        """If it fails, the others still wait, and each tries for itself."""
+        batch, total = [own], own.count
+        for other in list(self._waiting):
+            if (
+                other is not own
+                and other.outputs is None
+                and total + other.count <= self.batch_size
+            ):
+                batch.append(other)
+                total += other.count
+        outputs = self.backend.run(
+            {name: np.concatenate([each.inputs[name] for each in batch]) for name in own.inputs}
+        )
+        start = 0
+        for each in batch:
+            each.outputs = {name: x[start : start + each.count] for name, x in outputs.items()}
+            start += each.count

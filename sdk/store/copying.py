@@ -1,0 +1,92 @@
+"""Copying a store while it is in use: to a file or a server, as it is or for another model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from more_itertools import chunked
+
+from sdk.errors import StoreError
+from sdk.extractor import StoredFeatures
+from sdk.local import KINDS
+from sdk.store import schema
+from sdk.store.base import ModelRecord, Write
+from sdk.store.store import UNFINISHED, Store
+
+PAGE = 256
+
+_WHOLE_IMAGES = """
+SELECT version, id, origin, metadata, vectors.vector, text_vectors.vector, jpeg,
+    width, height, checksum, data
+FROM images LEFT JOIN vectors USING (row) LEFT JOIN text_vectors USING (row)
+    LEFT JOIN copies USING (row) LEFT JOIN locals USING (row)
+WHERE version > ? ORDER BY version LIMIT ?
+"""
+
+
+def whole_images(store: Store, after: int = 0) -> Iterator[tuple[int, list[Write]]]:
+    """Pages of images, each with its last version. One that changes meanwhile comes again.
+
+    An image whose features are damaged or missing comes with none.
+    """
+    kind = KINDS[store.existing_model().local_features]
+    while True:
+        page = []
+        with store.database.transaction() as connection:
+            found = connection.execute(_WHOLE_IMAGES, after, PAGE)
+            for _, key, origin, metadata, vector, text, copy, *size, checksum, local in found:
+                record, features = schema.as_record(key, origin, metadata), None
+                json.loads(metadata)  # damage shows here
+                vector = np.frombuffer(vector or b"", "<f2")
+                if local is not None and schema.checksum(vector, local) == checksum:
+                    features = StoredFeatures(vector, tuple(size), local, kind.bag(local))
+                text = None if text is None else np.frombuffer(text, "<f2")
+                page.append(Write(record.id, record.origin, features, metadata, copy, text))
+        if page:
+            yield (after := found[-1][0]), page
+        if len(page) < PAGE:
+            return
+
+
+def copy_store(
+    source: Store,
+    target: Store,
+    progress: Callable[[int], object],
+    model: ModelRecord | None = None,
+    convert: Callable[[list[Write]], list[Write]] | None = None,
+) -> None:
+    """`target` must be new, or this very copy, unfinished. Until it is whole, it does not open.
+
+    With `model`, `convert` gives each page's images that model's features.
+    """
+    model = model or source.existing_model()
+    with source.database.transaction() as connection:
+        ((identity,),) = connection.execute("SELECT token FROM commits WHERE number = 0")
+    state = {"of": identity, "after": 0}
+    made_by = target.create(model, {UNFINISHED: state})
+    state = target.setting(UNFINISHED) or {}
+    if state.get("of") != identity or replace(made_by, location=model.location) != model:
+        raise StoreError(f"{target.name} holds a store already; name a new one, or delete that")
+
+    for after, page in whole_images(source, state["after"]):
+        writes = convert(page) if convert else page
+        if damaged := [write.id for write in writes if write.features is None]:
+            raise StoreError(
+                f"{source.name} has damaged features for {damaged[0]}; remove that image and add "
+                "it again, or use `embedx store reembed`"
+            )
+        target.write(writes)
+        with target.database.transaction(write=True) as connection:
+            reached = json.dumps(state | {"after": after})
+            connection.execute("UPDATE settings SET value = ? WHERE key = ?", reached, UNFINISHED)
+        progress(len(page))
+
+    for records in chunked(target.records(), PAGE):
+        if gone := [record.id for _, record in records if source.find(record.id) is None]:
+            target.remove(gone)
+    target.text_model(source.text_model())
+    with target.database.transaction(write=True) as connection:
+        connection.execute("DELETE FROM settings WHERE key = ?", UNFINISHED)

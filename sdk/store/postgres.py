@@ -1,0 +1,248 @@
+"""PostgreSQL with pgvector: a schema for each store, for many readers and writers."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psycopg
+from psycopg.adapt import Buffer, Loader
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import Format
+
+from sdk.errors import InputError, StoreError
+from sdk.metadata import Filter
+from sdk.store import schema
+from sdk.store.base import Connection
+
+EXACT_UP_TO = 20_000
+_LEAST_PGVECTOR = [0, 8]  # for iterative scans
+_MOST_SEARCH_WIDTH = 1000  # pgvector's limit
+_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "30", "application_name": "embedx"}
+_REMEDIES = {
+    "28": "check the user and the password in the URL",
+    "0A": "install pgvector 0.8 or later on the server",
+    "25": "this server is read-only, so write to the primary",
+    "42501": "grant the right, or have the database's owner run CREATE EXTENSION vector",
+    "53100": "free some disk space on the server",
+    "54": "use shorter ids",
+    "55P03": "another writer has held the store for 60 s, so try again",
+}
+
+
+class Postgres:
+    """A connection for each thread that is at work. A lost one is replaced at the next call."""
+
+    def __init__(self, url: str) -> None:
+        self._options, self._schema = _parse(url)
+        user, host, port, database = map(self._options.get, ("user", "host", "port", "dbname"))
+        server = f"{user}@" * bool(user) + (host or "") + f":{port}" * bool(port)
+        self.name = f"postgresql://{server}/{database or ''}?schema={self._schema}"
+        self._idle: collections.deque[psycopg.Connection] = collections.deque()
+        self._process, self._closed = os.getpid(), False
+
+    @contextlib.contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[Connection]:
+        opening = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        with self._begun("BEGIN ISOLATION LEVEL READ COMMITTED" if write else opening) as raw:
+            if write:
+                raw.execute("LOCK TABLE commits IN EXCLUSIVE MODE")  # which lets readers in
+            yield (connection := _Connection(raw))
+            for table, dimensions in connection.written.items():
+                _ensure_index(connection, table, dimensions)
+
+    def format_version(self) -> int | None:
+        with self.transaction() as connection:
+            return self._version(connection)
+
+    def create(self, fill: Callable[[Connection], None]) -> None:
+        types = {"int": "BIGINT", "blob": "BYTEA", "vector": "halfvec", "keys_only": ""}
+        with self._begun("BEGIN ISOLATION LEVEL READ COMMITTED") as raw:
+            connection = _Connection(raw)
+            raw.execute("SELECT pg_advisory_xact_lock(hashtext('embedx creates a store'))")
+            if self._version(connection) is not None:
+                return
+            raw.execute("CREATE EXTENSION IF NOT EXISTS vector SCHEMA public")
+            self._find_pgvector(raw)
+            if not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
+                raw.execute(f'CREATE SCHEMA "{self._schema}"')
+            for statement in schema.statements(**types):
+                raw.execute(statement)
+            # Left in their rows, and not compressed: they are read often, and do not shrink.
+            for table in schema.ORDER_OF:
+                raw.execute(f"ALTER TABLE {table} ALTER vector SET STORAGE MAIN")
+            version = str(schema.FORMAT_VERSION)
+            connection.execute("INSERT INTO settings VALUES ('embedx format', ?)", version)
+            fill(connection)
+        self._drop_idle()  # they were opened before there was a vector type
+
+    def vector_index(self, table: str) -> _Hnsw:
+        return _Hnsw(table)
+
+    def size(self) -> int:
+        query = (
+            "SELECT sum(pg_total_relation_size(format('%I.%I', schemaname, tablename)))"
+            " FROM pg_tables WHERE schemaname = ?"
+        )
+        with self.transaction() as connection:
+            return int(connection.execute(query, self._schema)[0][0])
+
+    def faults(self) -> list[str]:
+        return []  # the server checks each page as it reads it
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    @contextlib.contextmanager
+    def _begun(self, begin: str) -> Iterator[psycopg.Connection]:
+        if self._closed:
+            raise StoreError(f"{self.name} is closed; open a new Retriever on it")
+        try:
+            raw = self._take(begin)
+            try:
+                yield raw
+                raw.execute("COMMIT")
+            except BaseException:
+                raw.close()  # which rolls back
+                raise
+            self._idle.append(raw)
+        except psycopg.Error as error:
+            state = error.sqlstate or ""
+            remedies = [remedy for code, remedy in _REMEDIES.items() if state.startswith(code)]
+            remedy = remedies[0] if remedies else "check the server and the URL, and try again"
+            cause = " ".join(str(error).split())
+            # Not chained, since psycopg's error holds the connection, and that the password.
+            raise StoreError(f"{self.name}: {cause}; {remedy}") from None
+
+    def _take(self, begin: str) -> psycopg.Connection:
+        if self._process != os.getpid():
+            self._drop_idle()
+        with contextlib.suppress(IndexError):
+            while raw := self._idle.pop():
+                try:
+                    raw.execute(begin)
+                    return raw
+                except psycopg.OperationalError:  # the server has restarted
+                    raw.close()
+        # Unprepared, so that each plan suits its own filter.
+        raw = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+        try:
+            raw.execute("SET lock_timeout = '60s'; SET synchronous_commit = on; SET jit = off")
+            self._find_pgvector(raw)
+            raw.execute(begin)
+        except BaseException:
+            raw.close()
+            raise
+        return raw
+
+    def _find_pgvector(self, raw: psycopg.Connection) -> None:
+        found = raw.execute(
+            "SELECT extversion, extnamespace::regnamespace::text FROM pg_extension"
+            " WHERE extname = 'vector'"
+        ).fetchone()
+        raw.execute(f'SET search_path = "{self._schema}", {found[1] if found else "public"}')
+        if found is None:
+            return
+        if [int(part) for part in found[0].split(".")[:2]] < _LEAST_PGVECTOR:
+            raise StoreError(f"{self.name} has pgvector {found[0]}; upgrade it to 0.8 or later")
+        ((oid,),) = raw.execute("SELECT 'halfvec'::regtype::oid")
+        raw.adapters.register_loader(oid, _HalfVectors)
+
+    def _drop_idle(self) -> None:
+        idle, self._idle = self._idle, collections.deque()
+        if self._process == os.getpid():  # closing them in a forked child would cut off its parent
+            for raw in idle:
+                raw.close()
+        self._process = os.getpid()
+
+    def _version(self, connection: Connection) -> int | None:
+        query = "SELECT tablename::text FROM pg_tables WHERE schemaname = ?"
+        tables = {name for (name,) in connection.execute(query, self._schema)}
+        if not tables:
+            return None
+        query = "SELECT value FROM settings WHERE key = 'embedx format'"
+        if {"settings", "commits", "postings"} <= tables and (found := connection.execute(query)):
+            return int(found[0][0])
+        raise StoreError(f"{self.name} is not an embedx store; name another ?schema= in the URL")
+
+
+def _parse(url: str) -> tuple[dict[str, Any], str]:
+    """libpq's options, and the schema. libpq's own complaints would quote the password."""
+    named = re.search(r"(?<=[?&])schema=([^&]*)&?", url)
+    try:
+        options = conninfo_to_dict(url.replace(named[0], "").rstrip("?&") if named else url)
+    except (psycopg.Error, UnicodeError):
+        options = None
+    # A bare @ or / in a password ends it early, and the rest would be shown as the host.
+    if options is None or url.count("@") > 1 or re.search(r"://[^@]*/[^?]*@|://[^/]*:.*/.*@", url):
+        raise InputError(
+            "the store's URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+            "with any @, / or % in the password as %40, %2F or %25"
+        )
+    if named and not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", named[1]):
+        raise InputError("the URL's schema= must be of lower-case letters, digits and _")
+    return _DEFAULTS | options, named[1] if named else "embedx"
+
+
+class _HalfVectors(Loader):
+    format = Format.BINARY
+
+    def load(self, data: Buffer) -> bytes:
+        return np.frombuffer(data, ">f2", offset=4).astype("<f2").tobytes()
+
+
+class _Connection:
+    def __init__(self, raw: psycopg.Connection) -> None:
+        self._raw = raw
+        self.written: dict[str, int] = {}  # the tables that got vectors, and their dimensions
+
+    def execute(self, sql: str, *values: Any) -> list[Any]:
+        if values and isinstance(values[-1], np.ndarray) and sql.startswith("INSERT INTO "):
+            self.written[sql.split()[2]] = len(values[-1])
+        bound = [str(v.astype("f2").tolist()) if isinstance(v, np.ndarray) else v for v in values]
+        cursor = self._raw.execute(_translated(sql), bound, binary=True)
+        return cursor.fetchall() if cursor.description else []
+
+    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._raw.cursor().executemany(_translated(sql), rows)
+
+
+def _translated(sql: str) -> str:
+    return sql.replace("%", "%%").replace("IN ?", "= ANY(?)").replace("?", "%s")
+
+
+def _ensure_index(connection: Connection, table: str, dimensions: int) -> None:
+    """An index needs the dimensions, which the first vector gives."""
+    query = "SELECT 1 FROM pg_indexes WHERE schemaname = current_schema() AND indexname = ?"
+    if not connection.execute(query, f"{table}_hnsw"):
+        column = f"(vector::halfvec({dimensions})) halfvec_ip_ops"
+        connection.execute(f"CREATE INDEX {table}_hnsw ON {table} USING hnsw ({column})")
+
+
+class _Hnsw:
+    def __init__(self, table: str) -> None:
+        self._table = table
+
+    def refresh(self) -> None:
+        """The server keeps its index up to date."""
+
+    def candidates(
+        self, connection: Connection, vector: np.ndarray, count: int, where: Filter
+    ) -> np.ndarray:
+        query = f"SELECT row FROM {self._table} WHERE {schema.passing(where, self._table)} ORDER BY"
+        if schema.Commit.latest(connection).images > EXACT_UP_TO:
+            width = int(np.clip(count, 200, _MOST_SEARCH_WIDTH))
+            connection.execute("SET LOCAL hnsw.iterative_scan = relaxed_order")
+            connection.execute(f"SET LOCAL hnsw.ef_search = {width}")
+            indexed = f"{query} vector::halfvec({len(vector)}) <#> ? LIMIT ?"
+            if len(found := connection.execute(indexed, *where, vector, count)) == count:
+                return schema.as_rows(found)
+        # Without the cast, the index does not apply, and every row that passes is measured.
+        exact = f"{query} vector <#> ?, row LIMIT ?"
+        return schema.as_rows(connection.execute(exact, *where, vector, count))

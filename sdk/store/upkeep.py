@@ -1,0 +1,66 @@
+"""Checking a store, and finding its files that have vanished."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sdk.errors import InputError
+from sdk.files import stamp_of, volume_of
+from sdk.store.copying import whole_images
+from sdk.store.schema import Commit
+from sdk.store.store import Store
+
+_UNINDEXED = """
+SELECT count(*) FROM images WHERE NOT EXISTS (SELECT 1 FROM bags WHERE bags.row = images.row)
+AND NOT EXISTS (SELECT 1 FROM members JOIN segments USING (segment) WHERE members.row = images.row)
+"""
+
+
+def faults(store: Store, progress: Callable[[int], object]) -> list[str]:
+    if found := store.database.faults():
+        return found
+    with store.database.transaction() as connection:
+        ((images,),) = connection.execute("SELECT count(*) FROM images")
+        if (recorded := Commit.latest(connection).images) != images:
+            found.append(f"{recorded} images were committed, and {images} are there")
+        if unindexed := connection.execute(_UNINDEXED)[0][0]:
+            found.append(f"{unindexed} images are missing from the inverted file")
+    for _, page in whole_images(store):
+        found += [f"{image.id}: its features are damaged" for image in page if not image.features]
+        progress(len(page))
+    return found
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Ids of the stored files below a folder that are not there."""
+
+    vanished: list[str]
+    doubtful: list[str]  # their drive may be unmounted, or the store a copy from another machine
+
+
+def missing_files(store: Store, folder: Path) -> Missing:
+    """A file has vanished only if its drive is mounted where it was, and another file proves that.
+
+    The proof is a stored file below `folder` with its time of change intact, which no copy keeps.
+    """
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}; if it is on a drive, mount that")
+    below = os.path.join(os.path.abspath(folder), "")
+    proven, absent = set(), []
+    for _, record in store.records():
+        if (path := record.origin.path) is None or not path.startswith(below):
+            continue
+        try:
+            if stamp_of(path) == record.origin.stamp:
+                proven.add(record.origin.volume)
+        except (FileNotFoundError, NotADirectoryError):
+            absent.append((record.id, path, record.origin.volume))
+    missing = Missing([], [])
+    for image_id, path, volume in absent:
+        is_sure = volume in proven and volume_of(path) == volume
+        (missing.vanished if is_sure else missing.doubtful).append(image_id)
+    return missing

@@ -1,0 +1,78 @@
+"""One write transaction. Rows, versions, segments and commits all draw on one rising number."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+
+from sdk.metadata import attributes
+from sdk.store import inverted, schema
+from sdk.store.base import Connection, Write
+
+
+class Writer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._began, _, self._images = schema.Commit.latest(connection)
+        self._number = self._began
+        self._removed: list[int] = []
+        self._thinned: set[int] = set()
+
+    def write(self, write: Write) -> None:
+        execute, key = self._connection.execute, schema.as_key(write.id)
+        found = execute("SELECT row, metadata FROM images WHERE id = ?", key)
+        row, kept = found[0] if found else (None, "{}")
+        metadata, origin = write.metadata or kept, json.dumps(vars(write.origin))
+        if (features := write.features) is not None:
+            if row is not None:
+                self._delete(row)
+            row, self._images = self._new_number(), self._images + 1
+            execute("INSERT INTO images VALUES (?, ?, ?, 0, ?, ?)", row, key, row, origin, metadata)
+            execute("INSERT INTO vectors VALUES (?, ?)", row, features.vector)
+            checksum = schema.checksum(features.vector, features.local)
+            local = *features.size, checksum, features.local
+            execute("INSERT INTO locals VALUES (?, ?, ?, ?, ?)", row, *local)
+            inverted.add(self._connection, row, features.bag)
+            if write.text_vector is not None:
+                self.write_text(row, write.text_vector)
+        elif row is None:
+            return  # removed by someone else meanwhile
+        else:
+            update = "UPDATE images SET version = ?, origin = ?, metadata = ? WHERE row = ?"
+            execute(update, self._new_number(), origin, metadata, row)
+            execute("DELETE FROM attributes WHERE row = ?", row)
+        if tokens := [(token, row) for token in attributes(metadata)]:
+            self._connection.execute_many("INSERT INTO attributes VALUES (?, ?)", tokens)
+        if write.copy is not None:
+            execute("INSERT INTO copies VALUES (?, ?) ON CONFLICT DO NOTHING", row, write.copy)
+
+    def write_text(self, row: int, vector: np.ndarray) -> None:
+        """A row that is gone, or has its vector, is passed over."""
+        execute = self._connection.execute
+        if execute("SELECT 1 FROM images WHERE row = ? AND has_text = 0", row):
+            number = self._new_number()
+            execute("UPDATE images SET has_text = 1, version = ? WHERE row = ?", number, row)
+            execute("INSERT INTO text_vectors VALUES (?, ?, ?)", number, row, vector)
+
+    def remove(self, image_id: str) -> bool:
+        query = "SELECT row FROM images WHERE id = ?"
+        if found := self._connection.execute(query, schema.as_key(image_id)):
+            self._delete(found[0][0])
+        return bool(found)
+
+    def finish(self) -> None:
+        if self._removed or self._number > self._began:
+            inverted.tidy(self._connection, self._thinned, self._new_number)
+            schema.add_commit(self._connection, self._new_number(), self._images, self._removed)
+
+    def _delete(self, row: int) -> None:
+        found = self._connection.execute("SELECT segment FROM members WHERE row = ?", row)
+        self._thinned.update(segment for (segment,) in found)
+        self._connection.execute("DELETE FROM images WHERE row = ?", row)
+        self._removed.append(row)
+        self._images -= 1
+
+    def _new_number(self) -> int:
+        self._number += 1
+        return self._number

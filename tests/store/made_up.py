@@ -1,0 +1,57 @@
+"""Small features for tests of the store, each made from a seed."""
+
+import functools
+import json
+
+import numpy as np
+
+from sdk.extractor import StoredFeatures
+from sdk.local import KINDS, unit_rows
+from sdk.metadata import to_filter
+from sdk.store.base import ModelRecord, Origin, Write
+from sdk.store.copying import whole_images
+from sdk.store.schema import VECTORS
+from sdk.store.store import Store
+
+MODEL = ModelRecord("test", 1, "f" * 64, "nowhere", "rootsift")
+KIND = KINDS["rootsift"]
+
+
+def open_store(location):
+    store = Store(location)
+    store.model() or store.create(MODEL)
+    return store
+
+
+@functools.cache
+def features(seed):
+    rng, points = np.random.default_rng(seed), np.zeros(12, KIND.record)
+    points["word"] = rng.integers(0, 30, 12) * 2259
+    points["signature"] = rng.integers(0, 1 << 20, 12)
+    vector = unit_rows(rng.normal(size=16))
+    return StoredFeatures(vector, (64, 48), points.tobytes(), KIND.bag(points.tobytes()))
+
+
+def write(image_id, seed, metadata=None, text=False):
+    origin = Origin(None, None, str(seed), (640, 480))
+    vector = -features(seed).vector if text else None
+    return Write(image_id, origin, features(seed), metadata and json.dumps(metadata), None, vector)
+
+
+def nearest(store, vector, count=10, where=None, table=VECTORS):
+    with store.reading(to_filter(where), table) as reader:
+        records = reader.records(rows := reader.nearest(vector, count))
+        return [records[row].id for row in rows]
+
+
+def by_words(store, bag, count=99, where=None):
+    with store.reading(to_filter(where)) as reader:
+        records = reader.records(scores := reader.by_words(bag, count))
+        return {records[row].id: score for row, score in scores.items()}
+
+
+def contents(store):
+    """Each id's seed, once its features are known to be that seed's."""
+    images = [image for _, page in whole_images(store) for image in page]
+    assert all(image.features.local == features(int(image.origin.digest)).local for image in images)
+    return {image.id: int(image.origin.digest) for image in images}
