@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,7 +106,8 @@ def add_with_progress(
     from sdk.files import image_files
 
     total = sum(sum(1 for _ in image_files(p, lambda _: None)) if p.is_dir() else 1 for p in paths)
-    with tqdm(desc="indexing", total=total, unit=" images", disable=None) as bar:
+    bar = tqdm(desc="indexing", total=total, unit=" images", disable=None)
+    with bar, contextlib.redirect_stdout(sys.stderr):  # where Ray prints its notices
         return retriever.add(paths, metadata, progress=lambda _: bar.update(), ray=ray)
 
 

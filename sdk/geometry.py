@@ -13,7 +13,6 @@ _ANGLE_TOLERANCE = np.radians(30)
 _SCALE_TOLERANCE = np.log(2.0)
 _MOST_ZOOM = 12.0
 _MOST_STRETCH = 4.0
-_CHANCE_INLIERS = 4
 _INLIER_WEIGHT = 0.15
 _VERIFIED_WEIGHT = 0.3
 
@@ -32,6 +31,7 @@ class Rules:
 
     ratio: float  # of the distances to the nearest and second-nearest descriptor
     tolerance: float  # RANSAC's residual, as a share of the query's longer side
+    chance_inliers: int  # that unrelated images reach
     least_inliers: int  # for `verified`
     least_coverage: float  # of the stored image or the query, for `verified`
 
@@ -43,6 +43,7 @@ class Fit:
     query: np.ndarray  # (inliers, 2)
     stored_size: tuple[int, int]
     verified: bool
+    beyond_chance: int  # inliers
 
     @property
     def inliers(self) -> int:
@@ -88,7 +89,9 @@ def check(stored: LocalFeatures, query: LocalFeatures, rules: Rules) -> Fit | No
     verified = len(source) >= rules.least_inliers and (
         max(_coverage(source, stored.size), _coverage(target, query.size)) >= rules.least_coverage
     )
-    return Fit(transform, source, target, stored.size, verified)
+    return Fit(
+        transform, source, target, stored.size, verified, max(len(source) - rules.chance_inliers, 0)
+    )
 
 
 def check_both_ways(first: LocalFeatures, second: LocalFeatures, rules: Rules) -> Fit | None:
@@ -100,8 +103,7 @@ def evidence(fit: Fit | None) -> float:
     """On the scale of a cosine. 20 inliers say much more than 5, and 400 little more than 100."""
     if fit is None:
         return 0.0
-    beyond_chance = max(fit.inliers - _CHANCE_INLIERS, 0)
-    return _INLIER_WEIGHT * float(np.log1p(beyond_chance / 2)) + _VERIFIED_WEIGHT * fit.verified
+    return _INLIER_WEIGHT * float(np.log1p(fit.beyond_chance / 2)) + _VERIFIED_WEIGHT * fit.verified
 
 
 def match(stored: np.ndarray, query: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:

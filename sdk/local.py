@@ -43,9 +43,9 @@ class Kind:
 
 
 KINDS = {
-    "rootsift": Kind("rootsift", Rules(0.95, 0.0125, 12, 0.05), (("frame", "u1", (2,)),)),
-    "delg": Kind("delg", Rules(0.95, 0.05, 30, 0.1), (("descriptor", "i1", (128,)),)),
-    "delg-binary": Kind("delg", Rules(0.95, 0.05, 30, 0.1), (("bits", "u1", (16,)),)),
+    "rootsift": Kind("rootsift", Rules(0.95, 0.0125, 4, 12, 0.05), (("frame", "u1", (2,)),)),
+    "delg": Kind("delg", Rules(0.95, 0.05, 16, 30, 0.1), (("descriptor", "i1", (128,)),)),
+    "delg-binary": Kind("delg", Rules(0.95, 0.05, 16, 30, 0.1), (("bits", "u1", (16,)),)),
 }
 
 

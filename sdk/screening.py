@@ -9,9 +9,9 @@ import numpy as np
 
 from sdk.codebook import CENTROIDS, count_bits
 
-ALWAYS_CHECKED = 24  # the best by votes, however few those are
-ENOUGH_VOTES = 8
-_MOST_BITS = 24  # of 64, in which two signatures of one point may differ
+ALWAYS_CHECKED = 16  # the best by votes, however few those are
+ENOUGH_VOTES = 5
+_MOST_BITS = 20  # of 64, in which two signatures of one point may differ
 _ANGLE_BINS = 12
 _SCALE_BINS = 16
 _SCALE_STEP = np.log(2.0) * 0.75

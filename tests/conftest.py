@@ -2,6 +2,7 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -44,8 +45,8 @@ def no_gpu():
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
-    """No test touches the user's own bundles."""
-    folder = tmp_path_factory.mktemp("home")
+    """No test touches the user's own bundles. EMBEDX_TEST_HOME keeps ours for the next run."""
+    folder = Path(os.environ.get("EMBEDX_TEST_HOME") or tmp_path_factory.mktemp("home"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EMBEDX_HOME", str(folder))
         yield folder

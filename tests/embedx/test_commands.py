@@ -69,3 +69,25 @@ def test_a_mistyped_command_loses_nothing(catalogue, photos, tmp_path):
 def test_imports_stay_light(module, heavy):
     loaded = python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
     assert heavy not in loaded and "export" not in loaded and "training" not in loaded
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image,SKU,Name\ncoffee.png,007,"Cup, red"\n',
+        "\ufeffStock\r\n\r\nSKU;Name ;Image;\r\n007;Cup, red;COFFEE.PNG;\r\n;;;\r\n",
+    ],
+)
+def test_index_takes_metadata_from_a_spreadsheet(bundle, photos, tmp_path, text):
+    shutil.copy(photos / "coffee.png", tmp_path)
+    (table := tmp_path / "stock.csv").write_text(text, encoding="utf-8", newline="")
+    embedx("index", tmp_path / "s.db", "--metadata", table)
+    found = embedx(
+        "search", tmp_path / "s.db", photos / "coffee.png", "--where", "SKU=007", "--json"
+    )
+    assert json.loads(found.stdout)[0]["metadata"] == {"SKU": "007", "Name": "Cup, red"}
+    table.write_text("image,SKU\ncoffee.png,1\ncoffee.png,2\n")
+    assert (
+        "two different rows"
+        in embedx("index", tmp_path / "s.db", "--metadata", table, status=1).stderr
+    )

@@ -3,8 +3,6 @@ import unicodedata
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from PIL import Image
 
 from engines.backbones import BACKBONES
@@ -25,6 +23,7 @@ def embedder(export):
 
 @pytest.fixture(scope="module")
 def reference_ids():
+    transformers = pytest.importorskip("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         PINNED.repository, revision=PINNED.revision
     )
@@ -39,6 +38,9 @@ def test_tokens_are_the_reference_tokenizers(embedder, reference_ids):
 
 @pytest.mark.filterwarnings("ignore:.*is cut to")
 def test_vectors_are_those_of_transformers(embedder, reference_ids):
+    import torch
+    import transformers
+
     model = transformers.AutoModel.from_pretrained(PINNED.repository, revision=PINNED.revision)
     photos = [sample(name, 512) for name in PHOTOS]
     squashed = np.stack([photo.resize((224, 224), Image.Resampling.BILINEAR) for photo in photos])

@@ -8,7 +8,7 @@ from sdk.geometry import LocalFeatures, Rules, check, corners, match, project
 from sdk.local import unit_rows
 
 SIZE = (400, 300)
-RULES = Rules(ratio=0.9, tolerance=0.0125, least_inliers=12, least_coverage=0.05)
+RULES = Rules(ratio=0.9, tolerance=0.0125, chance_inliers=4, least_inliers=12, least_coverage=0.05)
 
 
 def scene(seed, count=120, spread=1.0):

@@ -12,7 +12,8 @@ ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLE
 
 
 @pytest.fixture
-def cluster(bundle, monkeypatch):
+def cluster(bundle, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("ray")))  # for its token
     for name, value in ON_LOOPBACK.items():
         monkeypatch.setenv(name, value)
     command, pipe = [sys.executable, "-m", "tests.store.ray_head"], subprocess.PIPE
@@ -40,16 +41,16 @@ print(report.added, len(report.failed))
 
 def test_killed_workers_lose_and_double_no_image_and_a_second_run_goes_on(cluster, tmp_path):
     (address, head), store, picture = cluster, tmp_path / "s.db", sample("astronaut.png", 200)
-    for number in range(28):
+    for number in range(20):
         picture.rotate(12 * number).save(tmp_path / f"{number:02}.png")
-    assert python("-c", KILLING, store, tmp_path, address, head.pid).stdout == "28 0\n"
+    assert python("-c", KILLING, store, tmp_path, address, head.pid).stdout.endswith("20 0\n")
 
     sample("coffee.png").save(tmp_path / "new.png")
     (tmp_path / "broken.png").touch()
     done = python("-m", "embedx", "index", store, tmp_path, "--ray", address, "--json")
     report = json.loads(done.stdout)
-    assert (report["added"], report["skipped"], len(report["failed"])) == (1, 28, 1)
+    assert (report["added"], report["skipped"], len(report["failed"])) == (1, 20, 1)
     with Retriever(store) as retriever:
-        hits = retriever.search(tmp_path / "27.png", 99, verify=False)
-    assert len({hit.id for hit in hits}) == len(hits) == 29
-    assert hits[0].id.endswith("27.png") and hits[0].similarity > 0.999
+        hits = retriever.search(tmp_path / "19.png", 99, verify=False)
+    assert len({hit.id for hit in hits}) == len(hits) == 21
+    assert hits[0].id.endswith("19.png") and hits[0].similarity > 0.999

@@ -2,7 +2,9 @@ import json
 import pickle
 
 import msgspec
+import numpy as np
 import pytest
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sdk import Error, InputError
@@ -12,6 +14,7 @@ from training.checkpoint import Checkpoint
 from training.config import LoopConfig, read_config
 from training.delg.config import DelgConfig
 from training.loop import train
+from training.muon import Muon, orthogonalised
 
 
 def slope(path):
@@ -127,3 +130,27 @@ def test_a_typo_in_a_config_is_named(tmp_path, text, named):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(InputError, match=rf"mine\.toml.*{named}"):
         read_config(DelgConfig, tmp_path / "mine.toml")
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_muon_keeps_a_matrixs_directions_and_evens_out_their_sizes(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    evened = left.T @ orthogonalised(left * torch.logspace(0, -1.5, 6) @ right) @ right.T
+    assert torch.allclose(evened, torch.eye(6) * 0.95, atol=0.3)
+    assert torch.allclose(evened, evened.diag().diag(), atol=1e-4)
+
+
+def test_muon_fits_a_layer_and_goes_on_from_its_saved_state():
+    torch.manual_seed(0)
+    layer, truth, x = torch.nn.Conv1d(3, 4, 2), torch.nn.Conv1d(3, 4, 2), torch.randn(64, 3, 2)
+    state = None
+    for rate in np.linspace(0.1, 0, 150):
+        optimizer = Muon(layer.parameters(), weight_decay=0)
+        optimizer.load_state_dict(state or optimizer.state_dict())
+        optimizer.param_groups[0]["lr"] = float(rate)
+        optimizer.zero_grad()
+        (loss := (layer(x) - truth(x)).square().mean()).backward()
+        optimizer.step()
+        state = optimizer.state_dict()
+    assert loss < 1e-4 and "momentum" in state["state"][0] and "exp_avg" in state["state"][1]

@@ -1,0 +1,218 @@
+"""A store at scale, on made-up images: `python -m benchmarks.scale --help`.
+
+Each command fills its stores once, and measures again whenever it is repeated.
+"""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import psutil
+from more_itertools import chunked
+from tqdm import tqdm
+
+from benchmarks.speed.measuring import peak_megabytes
+from benchmarks.synthetic import Synthesiser
+from sdk import Retriever
+from sdk.files import image_files
+from sdk.local import unit_rows
+from sdk.store.base import Write
+from sdk.store.copying import whole_images
+from sdk.store.store import Store
+
+_QUERIES = 200
+_WINDOW = 8192  # images: one full round of sealing and merging
+_PATH = click.Path(path_type=Path)
+
+
+@click.group()
+def main() -> None:
+    """REAL are stores of real photos, with RootSIFT, to make the images from."""
+
+
+def _read(stores: Iterable[Path]) -> list[Write]:
+    return [image for path in stores for _, page in whole_images(Store(path)) for image in page]
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _in_new_process(work: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+@main.command()
+@click.argument("out", type=_PATH)
+@click.argument("real", type=_PATH, nargs=-1, required=True)
+@click.option("--count", default=1_000_000)
+def vectors(out: Path, real: tuple[Path, ...], count: int) -> None:
+    """Global vectors alone. The queries are real ones that no image was made from."""
+    features = [image.features for image in _read(real) if image.features]
+    order = np.random.default_rng(0).permutation(len(features))
+    queries = unit_rows(np.stack([features[i].vector for i in order[:_QUERIES]]))
+    maker = Synthesiser([features[i] for i in order[_QUERIES:]])
+    if not (answers := out.with_suffix(".truth.npz")).exists():
+        store = Store(out)
+        store.create(Store(real[0]).existing_model())
+        cosines, numbers = np.zeros((_QUERIES, 0)), np.zeros((_QUERIES, 0), int)
+        made = tqdm(itertools.islice(maker.images(with_points=False), count), total=count)
+        for page, writes in enumerate(chunked(made, _WINDOW)):
+            store.write(writes)
+            stored = np.stack([write.features.vector for write in writes if write.features])
+            new = np.tile(page * _WINDOW + np.arange(len(writes)), (_QUERIES, 1))
+            cosines, numbers = np.hstack([cosines, queries @ stored.T]), np.hstack([numbers, new])
+            best = np.argpartition(-cosines, 10)[:, :10]
+            cosines, numbers = (np.take_along_axis(x, best, axis=1) for x in (cosines, numbers))
+        np.savez(answers, cosines=cosines, numbers=numbers)
+        print("building the index: {:.0f} s, {:.0f} MB".format(*_in_new_process(_opened, out)))
+    truth = np.load(answers)
+    among_real = np.sort(queries @ maker.real_vectors.T)[:, -10:]
+    for name, top in (("real", among_real), ("made-up", np.sort(truth["cosines"]))):
+        print(f"a query's 1st and 10th {name} neighbours: {top[:, [-1, 0]].mean(axis=0).round(3)}")
+    print(
+        "reopening, to the first result: {:.1f} s, {:.0f} MB".format(*_in_new_process(_opened, out))
+    )
+    _in_new_process(_shortlist, out, queries, truth["numbers"])
+
+
+def _opened(path: Path) -> tuple[float, float]:
+    def search() -> None:
+        with Store(path) as store:
+            _, (image, *_) = next(whole_images(store))
+            with store.reading([]) as reader:
+                assert image.features and reader.nearest(unit_rows(image.features.vector), 10)
+
+    return _seconds(search), peak_megabytes()
+
+
+def _shortlist(path: Path, queries: np.ndarray, truth: np.ndarray) -> None:
+    import faiss
+
+    store = Store(path)
+
+    def ours(query: np.ndarray, count: int = 10) -> list[int]:
+        with store.reading([]) as reader:
+            return list(reader.nearest(query, count))
+
+    def bare(probes: int, query: np.ndarray, count: int = 10) -> list[int]:
+        settings = faiss.SearchParametersIVF(nprobe=probes)
+        return ivf.index.search(query[None], count, params=settings)[1][0].tolist()
+
+    def recall(search: Callable[[np.ndarray], list[int]]) -> float:
+        found = [search(query) for query in queries]
+        with store.reading([]) as reader:
+            ids = [{record.id for record in reader.records(rows).values()} for rows in found]
+        pairs = zip(ids, truth, strict=True)
+        return float(np.mean([f"made up {n}" in got for got, right in pairs for n in right]))
+
+    ivf = store.index().vectors  # type: ignore[attr-defined]
+    faiss.omp_set_num_threads(1)
+    searches: dict[str, Callable[..., list[int]]] = {"the store": ours}
+    reached, probes = recall(ours), 1
+    for goal in sorted({min(0.95, reached), reached}):
+        # With no rescoring it may never get there, and then it reads as much as we do.
+        while probes < ivf.probes and recall(partial(bare, probes)) < goal:
+            probes = min(ivf.probes, int(probes * 1.15) + 1)
+        searches[f"bare faiss, {probes} of {ivf.index.nlist} lists"] = partial(bare, probes)
+    for count in (10, 200):
+        times = [[_seconds(partial(s, q, count)) for s in searches.values()] for q in queries]
+        for (name, search), median in zip(searches.items(), np.median(times, axis=0), strict=True):
+            measured = f", recall@10 {recall(search):.3f}" if count == 10 else ""
+            print(f"{count} nearest, {name}: {1000 * median:.2f} ms{measured}")
+    print(f"peak memory: {peak_megabytes():.0f} MB")
+
+
+@main.command()
+@click.argument("out", type=_PATH)
+@click.argument("real", type=_PATH, nargs=-1, required=True)
+@click.option("--wanted", type=_PATH, required=True, help="Photos to hide among them.")
+@click.option("--queries", type=_PATH, multiple=True, help="Named like the photos that they show.")
+@click.option("--counts", nargs=2, default=(10_000, 100_000))
+def images(
+    out: Path,
+    real: tuple[Path, ...],
+    wanted: Path,
+    queries: tuple[Path, ...],
+    counts: tuple[int, int],
+) -> None:
+    """Whole images, in a small store and a large one in the folder OUT."""
+    names = {Path(path).name for path in image_files(wanted)}
+    kept = [image for image in _read(real) if Path(image.origin.path or "").name not in names]
+    maker = Synthesiser([image.features for image in kept if image.features])
+    paths = [out / f"{count}.db" for count in counts]
+    for path, count in zip(paths, counts, strict=True):
+        if not path.exists():
+            with Retriever(path) as retriever, Store(path) as store:
+                retriever.add(wanted)
+                made = itertools.islice(maker.images(with_points=True), count - len(retriever))
+                for writes in chunked(tqdm(made, total=count), 1024):
+                    store.write(writes)
+
+    asked = [path for folder in queries for path in image_files(folder)]
+    retrievers = [Retriever(path) for path in paths]
+    times, right = np.zeros((2, len(asked))), np.zeros((2, len(asked)))
+    for retriever in retrievers:
+        retriever.build_index()
+    for number, query in enumerate(tqdm(asked)):
+        for which, retriever in enumerate(retrievers):
+            start = time.perf_counter()
+            best = retriever.search(query)[0]
+            times[which, number] = time.perf_counter() - start
+            right[which, number] = Path(best.id).name == Path(query).name
+    for path, retriever, spent, hits in zip(paths, retrievers, times, right, strict=True):
+        print(
+            f"{len(retriever)} images of {path.stat().st_size / len(retriever) / 1000:.1f} kB: a "
+            f"verified query takes {1000 * np.median(spent):.0f} ms, top-1 {hits.mean():.1%}"
+        )
+    print(f"peak memory: {peak_megabytes():.0f} MB")
+
+
+@main.command()
+@click.argument("stores", type=_PATH, nargs=2)
+@click.argument("real", type=_PATH, nargs=-1, required=True)
+def adding(stores: tuple[Path, Path], real: tuple[Path, ...]) -> None:
+    """The store's own cost of adding, in turns to two STORES, which grow by it."""
+    maker = Synthesiser([image.features for image in _read(real) if image.features])
+    opened, spent = [Store(path) for path in stores], np.zeros(2)
+    sizes = [len(store) for store in opened]
+    for batch in chunked(itertools.islice(maker.images(with_points=True), _WINDOW), 64):
+        writes = [Write(f"{sizes} {w.id}", w.origin, w.features, None, None) for w in batch]
+        spent += [_seconds(partial(store.write, writes)) for store in opened]
+    for size, seconds in zip(sizes, spent, strict=True):
+        print(f"from {size} images: {1000 * seconds / _WINDOW:.2f} ms an image")
+
+
+@main.command()
+@click.argument("store", type=_PATH)
+@click.argument("photos", type=_PATH)
+@click.option("--count", default=10_000)
+def memory(store: Path, photos: Path, count: int) -> None:
+    """Resident memory over many searches of STORE with PHOTOS."""
+    resident = []
+    with Retriever(store) as retriever:
+        for path in tqdm(
+            itertools.islice(itertools.cycle(image_files(photos)), count), total=count
+        ):
+            retriever.search(path)
+            resident.append(psutil.Process().memory_info().rss / 1e6)
+    print(
+        "MB, tenth by tenth:", [round(statistics.median(p)) for p in chunked(resident, count // 10)]
+    )
+
+
+if __name__ == "__main__":
+    main()

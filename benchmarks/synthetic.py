@@ -1,0 +1,54 @@
+"""Any number of made-up images, put together from the features of real ones."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from sdk.codebook import Bag
+from sdk.extractor import StoredFeatures
+from sdk.local import KINDS, unit_rows
+from sdk.store.base import Origin, Write
+
+_SECOND_PARENT, _NOISE = 0.7, 0.4
+_BATCH = 1024
+_NO_WORDS = Bag(np.zeros(0, np.uint16), np.zeros(0, np.uint64))
+
+
+class Synthesiser:
+    def __init__(self, real: list[StoredFeatures]) -> None:
+        self.real_vectors = unit_rows(np.stack([features.vector for features in real]))
+        # Noise with the real vectors' own covariance, so that it hides where they differ.
+        _, sizes, axes = np.linalg.svd(self.real_vectors, full_matrices=False)
+        self._spread = (sizes[:, None] * axes / len(real) ** 0.5).astype(np.float32)
+        self._quarters: list[list[np.ndarray]] = [[], [], [], []]
+        for features in real:
+            points = np.frombuffer(features.local, KINDS["rootsift"].record)
+            quarter = (points["position"] >> 15) @ (1, 2)
+            for number, pool in enumerate(self._quarters):
+                pool.append(points[quarter == number])
+
+    def vectors(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Each is one real vector, part of another, and noise."""
+        first, second = self.real_vectors[rng.integers(len(self.real_vectors), size=(2, count))]
+        noise = rng.standard_normal((count, len(self._spread)), np.float32) @ self._spread
+        return unit_rows(first + _SECOND_PARENT * second + _NOISE * noise)
+
+    def images(self, *, with_points: bool) -> Iterator[Write]:
+        rng, origin = np.random.default_rng(0), Origin(None, None, "", (640, 480))
+        batches = (self.vectors(_BATCH, rng) for _ in itertools.count())
+        for number, vector in enumerate(itertools.chain.from_iterable(batches)):
+            local, bag = self._points(rng) if with_points else (b"", _NO_WORDS)
+            features = StoredFeatures(vector, origin.size, local, bag)
+            yield Write(f"made up {number}", origin, features, None, None)
+
+    def _points(self, rng: np.random.Generator) -> tuple[bytes, Bag]:
+        """Four quarters of four real images, with an eighth of each signature's bits flipped."""
+        parts = [pool[rng.integers(len(pool))] for pool in self._quarters]
+        points = np.frombuffer(bytearray(b"".join(map(bytes, parts))), parts[0].dtype)[:1100]
+        flips = rng.integers(0, 1 << 64, (3, len(points)), np.uint64)
+        points["signature"] ^= np.bitwise_and.reduce(flips)
+        words, first = np.unique(points["word"], return_index=True)
+        return points.tobytes(), Bag(words, points["signature"][first])

@@ -1,0 +1,14 @@
+"""Is the thing that came back the one that was sent?
+
+python check_return.py sent.jpg returned.jpg
+"""
+
+import sys
+
+import sdk
+
+sent, returned = sys.argv[1:]
+
+with sdk.Verifier() as verifier:
+    verdict = verifier.verify(sent, returned)
+print("the same" if verdict.same else "not the same", f"(probability {verdict.probability:.2f})")

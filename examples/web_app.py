@@ -1,0 +1,69 @@
+"""A page to drop a photo on, served to this machine alone.
+
+pip install fastapi uvicorn
+embedx index catalog.db photos/
+python web_app.py catalog.db      # then open http://127.0.0.1:8000
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
+from fastapi.responses import FileResponse
+
+import sdk
+
+MOST_BYTES = 20_000_000
+
+
+def make_app(retriever: sdk.Retriever) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    # Or a web site could point its own name at 127.0.0.1, and read the catalogue.
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+
+    def shown(hit: sdk.Hit) -> dict[str, Any]:
+        jpeg = io.BytesIO()
+        try:
+            retriever.thumbnail(hit.id, 200).save(jpeg, "JPEG")
+        except sdk.ImageError:
+            jpeg.truncate(0)  # its file has moved; the hit still stands
+        return {
+            "name": Path(hit.id).name.encode(errors="replace").decode(),
+            "outline": hit.outline,
+            "metadata": hit.metadata,
+            "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
+        }
+
+    @app.get("/")
+    def page() -> FileResponse:
+        return FileResponse(Path(__file__).with_suffix(".html"))
+
+    @app.post("/search")
+    async def search(request: Request) -> list[dict[str, Any]]:
+        photo = bytearray()
+        async for chunk in request.stream():
+            photo += chunk
+            if len(photo) > MOST_BYTES:
+                raise HTTPException(413, f"the photo is over {MOST_BYTES:,} bytes; reduce it")
+        try:
+            # One Retriever serves all requests, each on a thread.
+            return await run_in_threadpool(lambda: [shown(h) for h in retriever.search(photo, 4)])
+        except sdk.ImageError as error:
+            raise HTTPException(422, error.cause) from error
+
+    return app
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
+        sys.exit(__doc__)
+    with sdk.Retriever(sys.argv[1]) as opened:
+        uvicorn.run(make_app(opened), host="127.0.0.1", port=8000)

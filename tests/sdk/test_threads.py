@@ -1,0 +1,49 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+from sdk import BackendError, parallel
+from sdk.backends.onnx_runtime import OnnxRuntime
+from sdk.backends.sharing import Sharing
+from tests.helpers import tiny_graph, tiny_images, tiny_network
+
+
+@pytest.mark.parametrize("fails_once", [False, True])
+def test_requests_that_queue_up_share_a_batch_and_each_gets_its_own_rows(fails_once, monkeypatch):
+    backend = OnnxRuntime(tiny_network().SerializeToString, tiny_graph(), 1)
+    backend.batch_size, images, sizes = 4, tiny_images(5), []
+    expected, run = backend.run({"image": images})["vector"], backend.run
+    sharing, began = Sharing(backend, tiny_graph()), threading.Event()
+
+    def busy(inputs):
+        sizes.append(len(inputs["image"]))
+        began.set()
+        while len(sizes) == 1 and len(sharing._waiting) < 5:
+            began.wait()
+        if fails_once and len(sizes) == 2:
+            raise BackendError("once")
+        return run(inputs)
+
+    monkeypatch.setattr(backend, "run", busy)
+    with ThreadPoolExecutor(5) as pool:
+        futures = []
+        for image in images:
+            futures.append(pool.submit(sharing.run, {"image": image[None]}))
+            began.wait()
+    good = [n for n, future in enumerate(futures) if not future.exception()]
+    assert sizes == ([1, 4, 3] if fails_once else [1, 4]) and len(good) == 5 - fails_once
+    assert np.allclose([futures[n].result()["vector"][0] for n in good], expected[good], atol=1e-6)
+
+
+def test_blas_has_one_thread_while_ours_work_and_its_own_count_afterwards():
+    def counts():
+        return {library["num_threads"] for library in parallel._blas._libraries.info()}
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = counts()
+        with parallel.workers(2):
+            assert list(parallel.ordered_map(lambda _: counts(), [0], 2)) == [{1}] == [counts()]
+        assert counts() == before and 2 in before
