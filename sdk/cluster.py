@@ -73,8 +73,9 @@ def prepare_on_cluster(
         actor: Any = ray.remote(max_restarts=_RETRIES, max_task_retries=_RETRIES)(Worker)
         workers = []
         for threads, gpus in shares:
-            # Ray shows a worker its own GPU alone, as the first.
-            own = replace(request, threads=threads, device="cuda" if gpus else "cpu")
+            own = replace(request, threads=threads, device=None if gpus else "cpu")
+            if request.device not in (None, "cpu"):
+                own = replace(own, device="cuda")  # Ray shows a worker its own GPU alone
             workers.append(actor.options(num_cpus=threads, num_gpus=gpus).remote(model, text, own))
             cleanup.callback(ray.kill, workers[-1])
         in_flight: collections.deque[Any] = collections.deque()

@@ -45,6 +45,7 @@ class Postgres:
         self.name = f"postgresql://{server}/{database or ''}?schema={self._schema}"
         self._idle: collections.deque[psycopg.Connection] = collections.deque()
         self._process, self._closed = os.getpid(), False
+        self._has_pgvector = False
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Connection]:
@@ -79,7 +80,6 @@ class Postgres:
             version = str(schema.FORMAT_VERSION)
             connection.execute("INSERT INTO settings VALUES ('embedx format', ?)", version)
             fill(connection)
-        self._drop_idle()  # they were opened before there was a vector type
 
     def vector_index(self, table: str) -> _Hnsw:
         return _Hnsw(table)
@@ -111,7 +111,10 @@ class Postgres:
             except BaseException:
                 raw.close()  # which rolls back
                 raise
-            self._idle.append(raw)
+            if self._has_pgvector:
+                self._idle.append(raw)
+            else:
+                raw.close()  # it could not read vectors, once there are any
         except psycopg.Error as error:
             state = error.sqlstate or ""
             remedies = [remedy for code, remedy in _REMEDIES.items() if state.startswith(code)]
@@ -153,6 +156,7 @@ class Postgres:
             raise StoreError(f"{self.name} has pgvector {found[0]}; upgrade it to 0.8 or later")
         ((oid,),) = raw.execute("SELECT 'halfvec'::regtype::oid")
         raw.adapters.register_loader(oid, _HalfVectors)
+        self._has_pgvector = True
 
     def _drop_idle(self) -> None:
         idle, self._idle = self._idle, collections.deque()
