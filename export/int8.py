@@ -13,6 +13,8 @@ from export.graphs import FLOAT, Layer, Rewrite, attribute, peak_along, shaped_a
 from export.ranges import Channels
 
 _END = 1 << 30  # past the end of any axis
+# Other photos pass the calibration's peaks, and clipping costs far more than a coarser step.
+_HEADROOM = 2.0
 
 
 def quantise(
@@ -73,7 +75,7 @@ def _add_static(
 ) -> None:
     """Q/DQ on the inputs alone, zero points of 0 and a float bias, as TensorRT wants."""
     name, weight = layer.node.output[0], layer.node.input[1]
-    scale = graph.constant(f"{name}/scale", np.array(max(peak, 1e-6) / 127, np.float32))
+    scale = graph.constant(f"{name}/scale", np.array(_HEADROOM * max(peak, 1e-6) / 127, np.float32))
     zero = graph.constant("int8/zero", np.array(0, np.int8))
     source = graph.add("QuantizeLinear", [layer.node.input[0], scale, zero], f"{name}/q")
     source = graph.add("DequantizeLinear", [source, scale, zero], f"{name}/dq")
