@@ -76,7 +76,8 @@ def add_commit(connection: Connection, number: int, images: int, removed: Sequen
 
 def passing(where: Filter, table: str) -> str:
     """A condition on the rows of `table`, which takes the filter's lists as its values."""
-    test = f"EXISTS (SELECT 1 FROM attributes a WHERE a.row = {table}.row AND a.token IN ?)"
+    # The || hides the index by token, through which each row would try every value of a long list.
+    test = f"EXISTS (SELECT 1 FROM attributes a WHERE a.row = {table}.row AND a.token || '' IN ?)"
     return " AND ".join([test] * len(where)) or "1 = 1"
 
 
