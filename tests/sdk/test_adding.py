@@ -158,7 +158,7 @@ import os, sys, sdk, sdk.indexing
 from sdk.store import inverted
 sdk.indexing._COMMIT_IMAGES = 1
 def add(connection, row, bag, real=inverted.add):
-    return os.kill(os.getpid(), 9) if row == 2 else real(connection, row, bag)
+    return os.kill(os.getpid(), 9) if row > 1 else real(connection, row, bag)
 inverted.add = add
 sdk.Retriever(sys.argv[1]).add(sys.argv[2])
 """

@@ -51,7 +51,7 @@ def test_packed_features_keep_their_place_and_direction(codebook, kind, least):
     features = LocalFeatures((640, 480), rng.random((50, 2)) * 480, DESCRIPTORS[:50], frames)
     coder = LocalCoder(KINDS[kind], codebook)
     unpacked = coder.unpack(coder.pack(features)[0], features.size)
-    (asked,), _ = coder.for_query([features])
+    (asked,), *_ = coder.for_query([features])
     assert np.abs(unpacked.positions - features.positions).max() < 0.01
     assert (unpacked.descriptors * asked.descriptors).sum(axis=1).min() > least
     assert frames is None or np.abs(unpacked.frames - frames).max() < 0.02
