@@ -38,9 +38,9 @@ def smooth(
         layer, names = layers[0], [layer.node.output[0] for layer in layers]
         before, *others = {scalable_constants(layer.node.input[0]) for layer in layers}
         is_free = before and not others and all(readers[name] == len(layers) for name in before)
-        if not is_free and channels[weight].peak.max() < _OUTLIER * np.median(
-            channels[weight].peak
-        ):
+        is_even = channels[weight].peak.max() < _OUTLIER * np.median(channels[weight].peak)
+        is_read_elsewhere = readers[weight] > len(layers)  # by a Transpose, say
+        if is_read_elsewhere or (is_even and not is_free):
             smoothed[weight] = channels[weight]
             continue
         divisor = _divisor(channels[weight].peak, graph.array(weight), layer.in_axis, strength)

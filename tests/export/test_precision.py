@@ -192,3 +192,22 @@ def test_the_layer_that_int8_ruins_is_left_in_float():
     assert result.share == pytest.approx(256 / (256 + 32))
     expected, actual = (run_on_cpu(m, graph, unseen)["y"] for m in (model, result.model))
     assert cosine(expected, actual) > 0.99
+
+
+def test_smoothing_leaves_a_weight_that_something_else_reads_too():
+    rng = np.random.default_rng(0)
+    model = onnx_model(
+        """g (float[N, 4] x) => (float[N, 3] y) {
+            first = Gemm <transB = 1> (x, weight)
+            turned = Transpose (weight)
+            second = MatMul (x, turned)
+            y = Add (first, second)
+        }""",
+        weight=rng.normal(size=(3, 4)).astype("f"),
+    )
+    inputs = {"x": (rng.normal(size=(5, 4)) * [1, 1, 1, 100]).astype("f")}
+    smoothed, _ = smooth(model, layer_channels(model, inputs), 0.5)
+    before, after = (
+        create_session(m.SerializeToString(), 1).run(None, inputs) for m in (model, smoothed)
+    )
+    assert np.allclose(before, after, rtol=1e-4)

@@ -47,7 +47,8 @@ def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
 
 def test_cached_weights_are_read_with_no_request(bundle):
     script = (
-        "import socket, huggingface_hub; huggingface_hub.hf_hub_download = socket.socket = None;"
+        "import huggingface_hub, socket; huggingface_hub.hf_hub_download = None;"
+        "socket.socket.connect = None;"
         "from engines.backbones import read_backbone; print(len(read_backbone('dinov2-small')))"
     )
     assert int(python("-c", script).stdout) > 80e6
