@@ -47,7 +47,8 @@ class Worker:
         model, text = self._models
         bundle = bundle_of(model, "the store")
         backend, _ = open_backend(bundle, GRAPH, self._request)
-        embedder = text and Embedder(bundle_of(text, "the store").path, **vars(self._request))
+        options = vars(self._request)
+        embedder = Embedder(bundle_of(text, "the store").path, **options) if text else None
         return Extractor(bundle, backend, model.local_features), embedder
 
 

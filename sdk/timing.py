@@ -35,7 +35,8 @@ def stage(name: str) -> Iterator[None]:
 def recording() -> Iterator[dict[str, float]]:
     """Gives each stage's seconds once it ends. Stages on different threads may overlap."""
     totals: dict[str, float] = collections.defaultdict(float)
-    _recordings.append(spans := [])
+    spans: list[tuple[str, float]] = []
+    _recordings.append(spans)
     try:
         yield totals
     finally:

@@ -16,7 +16,7 @@ class Muon(torch.optim.AdamW):
     """Matrices and kernels step along their orthogonalised momentum; the rest is AdamW's."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is None or weight.ndim < 2 or len(weight) == 1:
@@ -30,7 +30,7 @@ class Muon(torch.optim.AdamW):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.reshape(weight.shape), alpha=size)
                 weight.grad = None
-        super().step()
+        return super().step(closure)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

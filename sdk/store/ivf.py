@@ -45,7 +45,7 @@ class Ivf:
         quantiser = faiss.IndexFlatIP(dimensions)
         quantiser.add(centroids)
         kind, metric = faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT
-        self.index = faiss.IndexIVFScalarQuantizer(
+        self.index: Any = faiss.IndexIVFScalarQuantizer(
             quantiser, dimensions, lists, kind, metric, False
         )
         faiss.copy_array_to_vector(ranges.ravel(), self.index.sq.trained)
@@ -67,7 +67,7 @@ class Ivf:
         )
         means.train(sample)
         ranges = np.stack([sample.min(axis=0), np.ptp(sample, axis=0) + np.float32(1e-6)])
-        built = cls(means.centroids, ranges, count)
+        built = cls(np.asarray(means.centroids), ranges, count)
         queries = sample[rng.permutation(len(sample))[:_TRIAL_QUERIES]]
         truth = faiss.ResultHeap(len(queries), _TRIAL_NEIGHBOURS + 1, keep_max=True)
         for rows, vectors in pages():
@@ -95,7 +95,8 @@ class Ivf:
             marked = np.zeros(allowed.max(initial=0) + 1, bool)
             marked[allowed] = True
             bitmap = np.packbits(marked, bitorder="little")
-            settings.sel = selector = faiss.IDSelectorBitmap(bitmap)  # noqa: F841  (keeps it alive)
+            selector: Any = faiss.IDSelectorBitmap  # whose stub lacks this form
+            settings.sel = selector(bitmap)
             probes *= max(1, self.index.ntotal / max(len(allowed), 1))
         while True:
             settings.nprobe = min(math.ceil(probes), self.index.nlist)

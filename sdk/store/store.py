@@ -26,6 +26,8 @@ MODEL, TEXT_MODEL, UNFINISHED = "model", "text model", "unfinished copy"
 class Store:
     """`location` is a file's path or a PostgreSQL URL. Nothing is written before `create`."""
 
+    _words: WordIndex
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.database = _database(os.fspath(location))
         self.name = self.database.name
@@ -152,7 +154,7 @@ class Store:
     def _forget(self) -> None:
         """Indexes are filled by the first search, so that adding stays flat in memory."""
         self._indexes = {table: self.database.vector_index(table) for table in schema.ORDER_OF}
-        self._words: WordIndex = WordIndex()
+        self._words = WordIndex()
 
 
 def _database(location: str) -> Database:
