@@ -109,7 +109,8 @@ def _shortlist(path: Path, queries: np.ndarray, truth: np.ndarray) -> None:
             return list(reader.nearest(query, count))
 
     def bare(probes: int, query: np.ndarray, count: int = 10) -> list[int]:
-        settings = faiss.SearchParametersIVF(nprobe=probes)
+        settings = faiss.SearchParametersIVF()
+        settings.nprobe = probes
         return ivf.index.search(query[None], count, params=settings)[1][0].tolist()
 
     def recall(search: Callable[[np.ndarray], list[int]]) -> float:

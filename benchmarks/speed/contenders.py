@@ -80,7 +80,7 @@ class _Ours:
         self._setting = setting
 
     def accuracy(self) -> float:
-        bundle, cosines = Bundle(self._setting.bundle), []
+        bundle, cosines = Bundle(self._setting.bundle), list[float]()
         for name, graph in bundle.manifest.graphs.items():
             inputs, expected = bundle.reference(name)
             with contextlib.closing(

@@ -95,8 +95,9 @@ class Ivf:
             marked = np.zeros(allowed.max(initial=0) + 1, bool)
             marked[allowed] = True
             bitmap = np.packbits(marked, bitorder="little")
-            selector: Any = faiss.IDSelectorBitmap  # whose stub lacks this form
-            settings.sel = selector(bitmap)
+            # Named, since faiss holds only pointers to them.
+            selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
+            settings.sel = selector
             probes *= max(1, self.index.ntotal / max(len(allowed), 1))
         while True:
             settings.nprobe = min(math.ceil(probes), self.index.nlist)
