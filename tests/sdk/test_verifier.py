@@ -170,6 +170,7 @@ def test_classify_takes_a_folder_or_the_gallery_that_it_saved(folder, tmp_path):
 
 
 def test_eval_scores_a_table_of_pairs_and_draws_the_roc(folder):
+    pytest.importorskip("matplotlib")
     rows = "First;Second;Same\nzed/0.png;zed/1.png;TRUE\nzed/0.png;cup/1.png;no\n"
     (folder / "pairs.csv").write_text(rows)
     options = ["--model", "omniglot", "--plot", folder / "roc.png", "--json"]
