@@ -47,6 +47,7 @@ def no_gpu():
 def home(tmp_path_factory):
     """No test touches the user's own bundles. EMBEDX_TEST_HOME keeps ours for the next run."""
     folder = Path(os.environ.get("EMBEDX_TEST_HOME") or tmp_path_factory.mktemp("home"))
+    folder.mkdir(parents=True, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EMBEDX_HOME", str(folder))
         yield folder

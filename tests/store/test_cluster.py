@@ -14,6 +14,7 @@ ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLE
 @pytest.fixture
 def cluster(bundle, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("ray")))  # for its token
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or they starve on a busy machine
     for name, value in ON_LOOPBACK.items():
         monkeypatch.setenv(name, value)
     command, pipe = [sys.executable, "-m", "tests.store.ray_head"], subprocess.PIPE
