@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from sdk import AddReport, Hit, Retriever
 
 Metadata = dict[str, dict[str, str]]
-_LARGE = 50_000  # images, from which a file's index is built ahead of its first search
 
 
 @click.command()
@@ -55,6 +54,8 @@ def index(
     """Add image files and folders to STORE. Run it again to add what is new or changed."""
     from tqdm import tqdm
 
+    from sdk.store.memory_index import EXACT_UP_TO
+
     if not paths and not metadata:
         if not (text or text_model):
             raise click.UsageError("there is nothing to add; pass image files or folders")
@@ -66,7 +67,7 @@ def index(
             with tqdm(desc="adding text search", unit=" images", leave=False, disable=None) as bar:
                 runtime.exported(lambda: retriever.enable_text(text_model, progress=bar.update))
         report = runtime.exported(lambda: add_with_progress(retriever, paths, described, ray))
-        if (total := len(retriever)) > _LARGE:
+        if (total := len(retriever)) > EXACT_UP_TO:
             say("bringing the index up to date")
             retriever.build_index()
     for failure in report.failed:

@@ -64,9 +64,9 @@ class MemoryIndex:
         """In short transactions, so that other processes can write meanwhile."""
         with self._database.exclusive():
             with self._database.transaction() as connection:
-                if self._is_whole and Commit.latest(connection) == self._commit:
-                    return
                 latest = Commit.latest(connection)
+                if self._is_whole and latest == self._commit:
+                    return
                 count = latest.images
                 if self._table == schema.TEXT_VECTORS:
                     count -= schema.count_without_text(connection)
