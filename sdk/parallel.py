@@ -55,7 +55,10 @@ class _Blas:
 
     @functools.cached_property
     def _libraries(self) -> Any:
-        return threadpoolctl.ThreadpoolController().select(user_api="blas")
+        # Not those on OpenMP, such as faiss's: their count is each thread's own, and would stay
+        # lowered on the first thread if another came last.
+        shared = ["pthreads", "intel", "gnu"]  # OpenBLAS and BLIS, then MKL
+        return threadpoolctl.ThreadpoolController().select(threading_layer=shared)
 
     @contextlib.contextmanager
     def on_one_thread(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import faiss
 import numpy as np
 import pytest
 import threadpoolctl
@@ -38,12 +39,19 @@ def test_requests_that_queue_up_share_a_batch_and_each_gets_its_own_rows(fails_o
     assert np.allclose([futures[n].result()["vector"][0] for n in good], expected[good], atol=1e-6)
 
 
-def test_blas_has_one_thread_while_ours_work_and_its_own_count_afterwards():
-    def counts():
-        return {library["num_threads"] for library in parallel._blas._libraries.info()}
+def test_blas_has_one_thread_while_ours_work_and_its_own_count_afterwards(monkeypatch):
+    def count(_=None):
+        (numpys,) = [x for x in threadpoolctl.threadpool_info() if "numpy" in x["filepath"]]
+        return numpys["num_threads"]
 
+    monkeypatch.setattr(parallel, "_blas", parallel._Blas())
     with threadpoolctl.threadpool_limits(2, "blas"):
-        before = counts()
         with parallel.workers(2):
-            assert list(parallel.ordered_map(lambda _: counts(), [0], 2)) == [{1}] == [counts()]
-        assert counts() == before and 2 in before
+            assert list(parallel.ordered_map(count, [0], 2)) == [1] == [count()]
+        assert count() == 2
+
+
+def test_an_applications_openmp_threads_are_left_alone(monkeypatch):
+    monkeypatch.setattr(parallel, "_blas", parallel._Blas())
+    with threadpoolctl.threadpool_limits(2, "openmp"), parallel.workers(2):
+        assert faiss.omp_get_max_threads() == 2
