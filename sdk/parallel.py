@@ -17,19 +17,39 @@ import threadpoolctl
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_working: set[int] = set()  # the threads that have taken a core
+
 
 def ordered_map(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
     """`items` is read on the calling thread. Closing the generator drops what has not begun."""
     in_flight: collections.deque[Future[Result]] = collections.deque()
+
+    def counted(item: Item) -> Result:
+        with taking_a_core():
+            return work(item)
+
     with workers(threads) as pool:
         for item in items:
-            in_flight.append(pool.submit(work, item))
+            in_flight.append(pool.submit(counted, item))
             if len(in_flight) > 2 * threads:
                 yield in_flight.popleft().result()
         while in_flight:
             yield in_flight.popleft().result()
+
+
+@contextlib.contextmanager
+def taking_a_core() -> Iterator[int]:
+    """Gives the number of threads that have taken one, this one included."""
+    thread = threading.get_ident()
+    had_one = thread in _working
+    try:
+        _working.add(thread)
+        yield len(_working)
+    finally:
+        if not had_one:
+            _working.discard(thread)
 
 
 @contextlib.contextmanager
@@ -81,3 +101,4 @@ class _Blas:
 _blas = _Blas()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_blas.after_fork)
+    os.register_at_fork(after_in_child=_working.clear)

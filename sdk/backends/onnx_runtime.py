@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib.metadata
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 
 from sdk.backends.base import count_items, empty_outputs
 from sdk.bundle import Arrays, Graph
-from sdk.errors import BackendError
+from sdk.errors import BackendError, BundleError
+from sdk.parallel import taking_a_core
 from sdk.timing import stage
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -63,6 +65,7 @@ def create_session(model: bytes, threads: int, gpu: int | None = None) -> Any:
     except Exception as error:  # onnxruntime's errors share no base class
         raise BackendError(f"onnxruntime cannot load the graph: {error}") from error
     session.disable_fallback()  # onnxruntime 1.20 ignores the argument
+    session._model_bytes = None  # a second copy of the weights, kept only for falling back
     if gpu is not None and CUDA_PROVIDER not in session.get_providers():
         raise BackendError(
             "onnxruntime could not start its CUDA provider; "
@@ -75,45 +78,54 @@ class OnnxRuntime:
     def __init__(
         self, read_model: Callable[[], bytes], graph: Graph, threads: int, gpu: int | None = None
     ) -> None:
-        self._create = lambda: create_session(read_model(), threads, gpu)
-        self._graph = graph
-        self._on_gpu = gpu is not None
+        self._read_model, self._graph, self._threads, self._gpu = read_model, graph, threads, gpu
         self._closed = False
-        self._session = self._create()
+        self._creating = threading.Lock()
+        self._sessions = {threads: create_session(read_model(), threads, gpu)}  # by their threads
         # The CPU takes one item at a time. It is no slower, memory stays at its first peak, and
         # dynamic INT8 scales cannot make a vector depend on its batch-mates.
-        self.batch_size = graph.max_batch if self._on_gpu else 1
+        self.batch_size = 1 if gpu is None else graph.max_batch
         _LIVE.add(self)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        count = count_items(self._graph, inputs)
-        session = self._live_session()
-        outputs = empty_outputs(self._graph, count)
+        outputs = empty_outputs(self._graph, count := count_items(self._graph, inputs))
         for start in range(0, count, self.batch_size):
             part = slice(start, start + self.batch_size)
             feed = {name: np.ascontiguousarray(array[part]) for name, array in inputs.items()}
-            try:
-                with stage("network"):
-                    results = session.run(list(outputs), feed)
-            except Exception as error:
-                raise BackendError(f"onnxruntime failed: {error}") from error
+            with taking_a_core() as working:
+                session = self._session(is_crowded=2 * working > self._threads)
+                try:
+                    with stage("network"):
+                        results = session.run(list(outputs), feed)
+                except Exception as error:
+                    raise BackendError(f"onnxruntime failed: {error}") from error
             with stage("copy"):
                 for output, result in zip(outputs.values(), results, strict=True):
                     output[part] = result
         return outputs
 
     def close(self) -> None:
-        self._closed = True
-        self._session = None
+        with self._creating:
+            self._closed, self._sessions = True, {}
 
-    def _live_session(self) -> Any:
-        if self._closed:
-            raise BackendError("the backend is closed")
-        if self._session is None:
-            if self._on_gpu:
-                raise BackendError("CUDA does not survive a fork; load the model in each worker")
-            self._session = self._create()
-        return self._session
+    def _session(self, *, is_crowded: bool) -> Any:
+        """With most cores taken, a call does better on its own thread than on a shared pool."""
+        threads = 1 if is_crowded and self._gpu is None else self._threads
+        with self._creating:
+            if self._closed:
+                raise BackendError("the backend is closed")
+            if threads not in self._sessions:
+                if self._gpu is not None:
+                    raise BackendError(
+                        "CUDA does not survive a fork; load the model in each worker"
+                    )
+                try:
+                    self._sessions[threads] = create_session(self._read_model(), threads)
+                except BundleError:  # it has changed since, which a loaded model outlives
+                    if not self._sessions:
+                        raise
+                    (self._sessions[threads],) = self._sessions.values()
+            return self._sessions[threads]
 
 
 _LIVE: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
@@ -122,8 +134,8 @@ _LIVE: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
 def _abandon_sessions() -> None:
     """A session's threads do not exist in a forked child, and its destructor would wait on them."""
     for backend in _LIVE:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend._session))
-        backend._session = None
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend._sessions))
+        backend._sessions, backend._creating = {}, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from sdk import BackendError, parallel
+from sdk import BackendError, BundleError, parallel
 from sdk.backends.onnx_runtime import OnnxRuntime
 from sdk.backends.sharing import Sharing
 from tests.helpers import tiny_graph, tiny_images, tiny_network
@@ -37,6 +37,26 @@ def test_requests_that_queue_up_share_a_batch_and_each_gets_its_own_rows(fails_o
     good = [n for n, future in enumerate(futures) if not future.exception()]
     assert sizes == ([1, 4, 3] if fails_once else [1, 4]) and len(good) == 5 - fails_once
     assert np.allclose([futures[n].result()["vector"][0] for n in good], expected[good], atol=1e-6)
+
+
+@pytest.mark.parametrize(("bundle_stays", "threads"), [(True, 1), (False, 2)])
+def test_a_call_keeps_to_its_own_thread_while_the_other_cores_are_taken(bundle_stays, threads):
+    reads, inputs = [], {"image": tiny_images(2)}
+
+    def read():
+        reads.append(1)
+        if len(reads) > 1 and not bundle_stays:
+            raise BundleError("it is gone")
+        return tiny_network().SerializeToString()
+
+    backend = OnnxRuntime(read, tiny_graph(), 2)
+    alone = backend.run(inputs)["vector"]
+    assert len(reads) == 1
+    with parallel.taking_a_core():
+        for outputs in parallel.ordered_map(backend.run, [inputs] * 3, 2):
+            assert np.allclose(outputs["vector"], alone, atol=1e-6)
+    options = backend._session(is_crowded=True).get_session_options()
+    assert (len(reads), options.intra_op_num_threads) == (2, threads) and not parallel._working
 
 
 def test_blas_has_one_thread_while_ours_work_and_its_own_count_afterwards(monkeypatch):
