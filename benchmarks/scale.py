@@ -62,7 +62,7 @@ def _in_new_process(work: Callable[..., Any], *arguments: object) -> Any:
 def vectors(out: Path, real: tuple[Path, ...], count: int) -> None:
     """Global vectors alone. The queries are real ones that no image was made from."""
     features = [image.features for image in _read(real) if image.features]
-    order = np.random.default_rng(0).permutation(len(features))
+    order = np.random.default_rng(1).permutation(len(features))
     queries = unit_rows(np.stack([features[i].vector for i in order[:_QUERIES]]))
     maker = Synthesiser([features[i] for i in order[_QUERIES:]])
     if not (answers := out.with_suffix(".truth.npz")).exists():
@@ -106,7 +106,7 @@ def _shortlist(path: Path, queries: np.ndarray, truth: np.ndarray) -> None:
 
     def ours(query: np.ndarray, count: int = 10) -> list[int]:
         with store.reading([]) as reader:
-            return list(reader.nearest(query, count))
+            return reader.shortlist(query, count).tolist()
 
     def bare(probes: int, query: np.ndarray, count: int = 10) -> list[int]:
         settings = faiss.SearchParametersIVF()
@@ -124,16 +124,23 @@ def _shortlist(path: Path, queries: np.ndarray, truth: np.ndarray) -> None:
     faiss.omp_set_num_threads(1)
     searches: dict[str, Callable[..., list[int]]] = {"the store": ours}
     reached, probes = recall(ours), 1
+    most = ivf.index.nlist // 16  # with no rescoring, it may never get there
     for goal in sorted({min(0.95, reached), reached}):
-        # With no rescoring it may never get there, and then it reads as much as we do.
-        while probes < ivf.probes and recall(partial(bare, probes)) < goal:
-            probes = min(ivf.probes, int(probes * 1.15) + 1)
+        while probes < most and recall(partial(bare, probes)) < goal:
+            probes = int(probes * 1.05) + 1
         searches[f"bare faiss, {probes} of {ivf.index.nlist} lists"] = partial(bare, probes)
     for count in (10, 200):
-        times = [[_seconds(partial(s, q, count)) for s in searches.values()] for q in queries]
-        for (name, search), median in zip(searches.items(), np.median(times, axis=0), strict=True):
+        # Each takes all the queries in a row, so that none finds its lists in the CPU's cache.
+        rounds = [
+            [[_seconds(partial(s, q, count)) for q in queries] for s in searches.values()]
+            for _ in range(5)
+        ]
+        for (name, search), ms in zip(searches.items(), 1000 * np.median(rounds, 0), strict=True):
             measured = f", recall@10 {recall(search):.3f}" if count == 10 else ""
-            print(f"{count} nearest, {name}: {1000 * median:.2f} ms{measured}")
+            print(
+                f"{count} nearest, {name}: median {np.median(ms):.2f} ms, "
+                f"mean {ms.mean():.2f} ms{measured}"
+            )
     print(f"peak memory: {peak_megabytes():.0f} MB")
 
 

@@ -50,11 +50,11 @@ def rank(
 ) -> list[Ranked]:
     """The `k` best, in an order that does not depend on `k`."""
     with store.reading(where) as reader:
-        nearest = np.fromiter(reader.nearest(query.vector, max(k, _HEAD)), np.int64)
+        nearest = reader.shortlist(query.vector, _HEAD)
         if not len(nearest):
             return []
         words = reader.by_words(query.bag, _HEAD)
-        head = np.union1d(nearest[:_HEAD], np.fromiter(words, np.int64))
+        head = np.union1d(nearest, np.fromiter(words, np.int64))
         vectors = reader.vectors(head)
         evidence = np.array([words.get(row, 0.0) for row in head.tolist()])
         evidence = np.minimum(_WORD_WEIGHT * evidence, _MOST_FROM_WORDS)
@@ -68,7 +68,9 @@ def rank(
     expanded, smoothed = _expand(query.vector, vectors, evidence)
 
     with store.reading(where) as reader:
-        gained = np.fromiter(reader.nearest(expanded, k + len(head)), np.int64)
+        gained = reader.shortlist(expanded, k + len(head))
+        if k > _HEAD:
+            nearest = reader.shortlist(query.vector, k)
         rows = reader.present(np.concatenate([head, nearest, gained]))
         if not len(rows):
             return []

@@ -71,7 +71,7 @@ class VectorIndex(Protocol):
     def candidates(
         self, connection: Connection, vector: np.ndarray, count: int, where: Filter
     ) -> np.ndarray:
-        """Rows that pass the filter, among which are about the `count` nearest."""
+        """Rows that pass the filter, about the `count` nearest, and roughly in that order."""
 
 
 class Database(Protocol):

@@ -18,9 +18,9 @@ from sdk.files import replacing
 Pages = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]  # all rows, with their vectors
 
 _SAMPLES_PER_LIST = 50
-_TRIAL_QUERIES = 300
+_TRIAL_QUERIES = 500
 _TRIAL_NEIGHBOURS = 10
-_RECALL = 0.975  # for stored vectors as queries; others lie further from their neighbours
+_RECALL = 0.96  # of the trial, whose queries are stored vectors
 _FEWEST_PROBES = 8
 
 
@@ -41,7 +41,8 @@ class Ivf:
         lists, dimensions = centroids.shape
         if ranges.shape != (2, dimensions):
             raise ValueError("the ranges do not fit the centroids")
-        self.probes = lists
+        self.reach = math.inf
+        self._root_of_place = np.sqrt(np.arange(lists, dtype=np.float32))
         quantiser = faiss.IndexFlatIP(dimensions)
         quantiser.add(centroids)
         kind, metric = faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT
@@ -75,7 +76,7 @@ class Ivf:
             cosines, places = faiss.knn(queries, vectors, truth.k, faiss.METRIC_INNER_PRODUCT)
             truth.add_result(cosines, rows[places])
         truth.finalize()
-        built._choose_probes(queries, truth.I[:, 1:])  # the first is the query itself
+        built._choose_reach(queries, truth.I[:, 1:])  # the first is the query itself
         return built
 
     @_one_thread()
@@ -89,7 +90,11 @@ class Ivf:
     @_one_thread()
     def search(self, vector: np.ndarray, count: int, allowed: np.ndarray | None) -> np.ndarray:
         """Reaches further as a filter narrows, and until it has `count` rows or has seen all."""
-        count, probes = min(count, max(self.index.ntotal, 1)), float(self.probes)
+        count = min(count, max(self.index.ntotal, 1))
+        vector = np.ascontiguousarray(vector, np.float32)
+        lists = np.argsort(-(cosines := self._centroids @ vector))
+        cosines = cosines[lists]
+        probes = float(max(_FEWEST_PROBES, (self._remoteness(cosines) <= self.reach).sum()))
         settings = faiss.SearchParametersIVF()
         if allowed is not None:
             marked = np.zeros(allowed.max(initial=0) + 1, bool)
@@ -99,9 +104,12 @@ class Ivf:
             selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
             settings.sel = selector
             probes *= max(1, self.index.ntotal / max(len(allowed), 1))
+        scores, rows = np.empty(count, np.float32), np.empty(count, np.int64)
+        query, *arrays = map(faiss.swig_ptr, (vector, lists, cosines, scores, rows))
         while True:
             settings.nprobe = min(math.ceil(probes), self.index.nlist)
-            rows = self.index.search(vector[None], count, params=settings)[1][0]
+            # Its Python wrapper takes no settings.
+            self.index.search_preassigned_c(1, query, count, *arrays, False, settings)
             if rows[-1] >= 0 or settings.nprobe == self.index.nlist:
                 return rows[rows >= 0]
             probes *= 4
@@ -111,7 +119,7 @@ class Ivf:
         lists = self.index.invlists
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             shape = self._centroids.shape
-            archive.writestr("notes", json.dumps([notes, shape, self.trained_at, self.probes]))
+            archive.writestr("notes", json.dumps([notes, shape, self.trained_at, self.reach]))
             archive.writestr("centroids", self._centroids.tobytes())
             archive.writestr("ranges", self._ranges.tobytes())
             for number in range(lists.nlist):
@@ -125,13 +133,13 @@ class Ivf:
     @classmethod
     def load(cls, path: Path) -> tuple[Ivf, Any]:
         with zipfile.ZipFile(path) as archive:
-            notes, (lists, dimensions), trained_at, probes = json.loads(archive.read("notes"))
+            notes, (lists, dimensions), trained_at, reach = json.loads(archive.read("notes"))
             centroids, ranges = (
                 np.frombuffer(archive.read(name), np.float32).reshape(length, dimensions)
                 for name, length in (("centroids", lists), ("ranges", 2))
             )
             loaded = cls(centroids, ranges, trained_at)
-            loaded.probes = max(1, probes)
+            loaded.reach = reach
             for number in range(lists):
                 data = archive.read(str(number))
                 if size := len(data) // (8 + dimensions):
@@ -142,14 +150,17 @@ class Ivf:
                     loaded.index.ntotal += size
         return loaded, notes
 
-    def _choose_probes(self, queries: np.ndarray, truth: np.ndarray) -> None:
-        """The fewest lists, nearest first, that hold nearly all of a query's true neighbours."""
-        lists = self.index.invlists
-        order = self.index.quantizer.search(queries, lists.nlist)[1]
-        place_of_list = np.argsort(order, axis=1)
-        needed = np.zeros(truth.shape)
+    def _remoteness(self, descending: np.ndarray) -> np.ndarray:
+        """Of lists, from their cosines. A query far from all but one list needs few of them."""
+        return (descending[..., :1] - descending) * self._root_of_place
+
+    def _choose_reach(self, queries: np.ndarray, truth: np.ndarray) -> None:
+        """The least remoteness within which nearly all true neighbours lie."""
+        lists, needed = self.index.invlists, np.zeros(truth.shape)
+        cosines, order = self.index.quantizer.search(queries, lists.nlist)
+        remoteness = np.take_along_axis(self._remoteness(cosines), np.argsort(order), axis=1)
         for number in range(lists.nlist):
             if size := lists.list_size(number):
                 is_here = np.isin(truth, faiss.rev_swig_ptr(lists.get_ids(number), size))
-                needed += is_here * (place_of_list[:, number, None] + 1)
-        self.probes = max(_FEWEST_PROBES, math.ceil(np.quantile(needed, _RECALL)))
+                needed += is_here * remoteness[:, number, None]
+        self.reach = float(np.quantile(needed, _RECALL))

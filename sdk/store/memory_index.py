@@ -47,7 +47,10 @@ class _Exact:
         if allowed is not None:
             passes = np.isin(rows, allowed)
             rows, cosines = rows[passes], cosines[passes]
-        return rows[cosines >= np.partition(cosines, -count)[-count]] if count < len(rows) else rows
+        if count < len(rows):
+            kept = cosines >= np.partition(cosines, -count)[-count]
+            rows, cosines = rows[kept], cosines[kept]
+        return rows[np.lexsort((rows, -cosines))]
 
 
 class MemoryIndex:

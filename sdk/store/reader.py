@@ -13,7 +13,7 @@ from sdk.store.base import Connection, Record, VectorIndex
 from sdk.store.words import WordIndex
 
 NARROW = 1000  # a filter that leaves no more is scored exactly, without the index
-_SPARE = 10  # candidates beyond those asked for, since an index orders them roughly
+_SPARE = 5  # places by which an index, which orders its candidates roughly, may be out
 
 
 class Reader:
@@ -35,11 +35,16 @@ class Reader:
         rows = self._few
         if rows is None:
             rows = self._index.candidates(self._connection, vector, count + _SPARE, self._where)
-        if not (found := self._stored_vectors(rows)):
-            return {}
-        rows, cosines = schema.as_rows(found), schema.as_vectors(found) @ vector
-        best = np.argsort(-cosines, kind="stable")[:count]
-        return dict(zip(rows[best].tolist(), cosines[best].tolist(), strict=True))
+        return self._rescored(rows, vector, count)
+
+    def shortlist(self, vector: np.ndarray, count: int) -> np.ndarray:
+        """The same rows in no order, for which only those about the cut need be read."""
+        rows, sure = self._few, 0
+        if rows is None:
+            rows = self._index.candidates(self._connection, vector, count + _SPARE, self._where)
+            sure = max(count - _SPARE, 0)
+        rest = np.fromiter(self._rescored(rows[sure:], vector, count - sure), np.int64)
+        return np.concatenate([rows[:sure], rest])
 
     def by_words(self, bag: Bag, count: int) -> dict[int, float]:
         """The rows with the highest ASMK score, best first, with their scores."""
@@ -78,6 +83,13 @@ class Reader:
 
     def count_without_text(self) -> int:
         return schema.count_without_text(self._connection)
+
+    def _rescored(self, rows: np.ndarray, vector: np.ndarray, count: int) -> dict[int, float]:
+        if not (found := self._stored_vectors(rows)):
+            return {}
+        rows, cosines = schema.as_rows(found), schema.as_vectors(found) @ vector
+        best = np.argsort(-cosines, kind="stable")[:count]
+        return dict(zip(rows[best].tolist(), cosines[best].tolist(), strict=True))
 
     def _stored_vectors(self, rows: np.ndarray) -> list[tuple[int, bytes]]:
         query = f"SELECT row, vector FROM {self._table} WHERE row IN ? ORDER BY row"

@@ -44,6 +44,14 @@ def nearest(store, vector, count=10, where=None, table=VECTORS):
         return [records[row].id for row in rows]
 
 
+def shortlist(store, vector, count, where=None):
+    with store.reading(to_filter(where)) as reader:
+        return [
+            record.id
+            for record in reader.records(reader.shortlist(vector, count).tolist()).values()
+        ]
+
+
 def by_words(store, bag, count=99, where=None):
     with store.reading(to_filter(where)) as reader:
         records = reader.records(scores := reader.by_words(bag, count))

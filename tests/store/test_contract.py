@@ -17,7 +17,7 @@ from sdk.store import inverted, memory_index, postgres, reader, words
 from sdk.store.schema import TEXT_VECTORS
 from sdk.store.upkeep import faults
 from tests.helpers import python, sample
-from tests.store.made_up import by_words, contents, features, nearest, open_store, write
+from tests.store.made_up import by_words, contents, features, nearest, open_store, shortlist, write
 
 IDS = st.sampled_from([*"abcdefghijkl", "'); DROP TABLE images; --", "caf\udce9", "猫 ?%s\0"])
 SHOPS = st.sampled_from(["north", "south", 1, True, None, "\0" + "long " * 2000])
@@ -62,7 +62,9 @@ class StoreMachine(RuleBasedStateMachine):
         self.reader.close()
         self.reader = open_store(self.location)
 
-    @rule(where=st.none() | st.fixed_dictionaries({"shop": SHOPS}), count=st.sampled_from([1, 99]))
+    @rule(
+        where=st.none() | st.fixed_dictionaries({"shop": SHOPS}), count=st.sampled_from([1, 7, 99])
+    )
     def search(self, where, count):
         query = features(0)
         allowed = {
@@ -77,6 +79,8 @@ class StoreMachine(RuleBasedStateMachine):
         ):
             found = [allowed[image_id].vector @ query.vector for image_id in ids]
             assert found == pytest.approx(cosines[:count], abs=2e-3)
+        listed = sorted(shortlist(self.reader, query.vector, count, where))
+        assert listed == sorted(nearest(self.reader, query.vector, count, where))
         sums = {i: shared_words(f.bag, query.bag) / (200 * 1000) ** 0.5 for i, f in allowed.items()}
         scores = by_words(self.reader, query.bag, count, where)
         assert scores == pytest.approx({image_id: sums[image_id] for image_id in scores})
@@ -120,6 +124,7 @@ def test_an_approximate_index_finds_the_neighbours_and_k_hits_under_any_filter(
         for query in (features(seed).vector for seed in range(1000, 1020)):
             ranked = np.argsort(-vectors @ query)
             recalls.append(len(set(map(int, nearest(store, query))) & set(ranked[:10])) / 10)
+            assert len(set(map(int, shortlist(store, query, 50))) & set(ranked[:50])) >= 40
             found = nearest(store, query, where={"rare": True, "odd": 0})
             assert len(found) == 10 and all(int(n) % 50 == 0 for n in found)
         assert np.mean(recalls) >= 0.95 and len(nearest(store, query, 10_000)) == 600
