@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import warnings
 from collections.abc import Iterator
 
@@ -16,13 +17,25 @@ _EXTRA_OF = {
     "huggingface_hub": "export",
     "matplotlib": "train",
     "optuna": "train",
-    "transformers": "dev",
+    "transformers": None,  # only to compare with
 }
 
 
+def _missing(package: str, extra: str | None) -> str:
+    """It lists the packages themselves, since pip would take the name embedx for a stranger's."""
+    if extra is None:
+        return f"this needs {package}; run `pip install {package}`"
+    import importlib.metadata
+
+    listed = [line.partition(";") for line in importlib.metadata.requires("embedx") or []]
+    wanted = [name for name, _, marker in listed if f"extra == '{extra}'" in marker]
+    message = f"this needs {package}, of the {extra} extra; run `pip install {shlex.join(wanted)}`"
+    return message + ", or pass the folder of a bundle exported elsewhere" * (extra == "export")
+
+
 @contextlib.contextmanager
-def reported_plainly() -> Iterator[None]:
-    """Turns what the user can mend into one line, with no traceback."""
+def reported_plainly(extra: str | None = None) -> Iterator[None]:
+    """Turns what the user can mend into one line. `extra` has all that the command needs."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
@@ -31,11 +44,7 @@ def reported_plainly() -> Iterator[None]:
             package = str(error.name).partition(".")[0]
             if package not in _EXTRA_OF:
                 raise
-            raise click.ClickException(
-                f"this needs {package}; in embedx's folder, run "
-                f"`pip install '.[{_EXTRA_OF[package]}]'`. A bundle that was exported "
-                "elsewhere needs none of it: pass its folder as the model."
-            ) from error
+            raise click.ClickException(_missing(package, extra or _EXTRA_OF[package])) from error
         except (BrokenPipeError, click.ClickException, click.exceptions.Exit):
             raise  # click ends quietly on a closed pipe
         except Exception as error:

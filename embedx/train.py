@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from embedx.errors import reported_plainly
 from embedx.options import EXISTING, FOLDER, caption_options, json_option
 from embedx.terminal import show, show_json, show_table
 
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
-@click.group()
+class _Training(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with reported_plainly("train"):
+            return super().invoke(ctx)
+
+
+@click.group(cls=_Training)
 def train() -> None:
     """Train a model. Repeat the command to resume; start it with torchrun for several GPUs."""
 

@@ -7,6 +7,8 @@ import sys
 
 import sdk
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 sent, returned = sys.argv[1:]
 
 with sdk.Verifier() as verifier:

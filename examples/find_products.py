@@ -8,6 +8,8 @@ from pathlib import Path
 
 import sdk
 
+if len(sys.argv) != 4:
+    sys.exit(__doc__)
 folder, photo, words = sys.argv[1:]
 
 with sdk.Retriever("products.db", text=True) as products:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from engines import Recipe
 from sdk.errors import InputError
+from training.checkpoint import Checkpoint
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 PositiveCount = Annotated[int, msgspec.Meta(ge=1)]
@@ -41,15 +44,25 @@ class LoopConfig(Settings, frozen=True):
 Config = TypeVar("Config", bound=Settings)
 
 
-def read_config(kind: type[Config], *files: Path) -> Config:
+def read_config(kind: type[Config], *files: Path | None) -> Config:
     """Each file overrides the keys that it names in those before it."""
     tables: dict[str, dict[str, object]] = {}
-    for file in files:
+    for file in filter(None, files):
         try:
             text = file.read_text(encoding="utf-8-sig")
             for name, table in msgspec.toml.decode(text, type=dict[str, dict]).items():
                 tables[name] = tables.get(name, {}) | table
             config = msgspec.convert(tables, kind)
         except (OSError, UnicodeError, msgspec.MsgspecError) as error:
-            raise InputError(f"{file}: {error}; see the settings in docs/training.md") from error
+            raise InputError(f"{file}: {error}; see the settings in docs/settings.md") from error
     return config
+
+
+def read_recipe(
+    kind: type[Config], recipe: Recipe, overrides: Path | None, shape: Sequence[str]
+) -> tuple[Config, Checkpoint | None]:
+    """The config and, while the model keys in `shape` are as shipped, weights that fit it."""
+    shipped: Any = read_config(kind, recipe.config)
+    config: Any = read_config(kind, recipe.config, overrides)
+    fits = all(getattr(config.model, key) == getattr(shipped.model, key) for key in shape)
+    return config, Checkpoint.load(recipe.checkpoint) if fits else None

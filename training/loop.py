@@ -271,7 +271,8 @@ class _Run:
         for index, state in self.optimizer.state_dict()["state"].items():
             arrays |= prefixed(f"optimizer.{index}", {k: v.cpu().numpy() for k, v in state.items()})
         Checkpoint(notes | history, arrays).save(self.resume_file)
-        write_atomically(self.out / "history.json", json.dumps(history).encode())
+        told = {"task": notes["task"], **history}
+        write_atomically(self.out / "history.json", json.dumps(told).encode())
         write_atomically(self.out / "curves.png", plot_curves(self.losses, self.validations))
 
     def _autocast(self) -> torch.autocast:

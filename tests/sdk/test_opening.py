@@ -174,4 +174,6 @@ def test_a_bundle_is_extended_with_no_torch(device_python, tmp_path, monkeypatch
     done = python("-m", "embedx", "export", folder, "--precision", "fp16", "--json", cwd=tmp_path)
     assert "fp16" in json.loads(done.stdout)[0]["graphs"]["net"]
     missing = python("-m", "embedx", "export", "delg", "--out", "new", cwd=tmp_path, status=1)
-    assert "pip install '.[export]'" in missing.stderr and "Traceback" not in missing.stderr
+    assert "pip install 'huggingface-hub" in missing.stderr and "Traceback" not in missing.stderr
+    missing = python("-m", "embedx", "train", "delg", ".", "--out", "run", cwd=tmp_path, status=1)
+    assert "'torch>=" in missing.stderr and "'matplotlib>=" in missing.stderr

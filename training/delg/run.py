@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engines import find_recipe
-from training.checkpoint import Checkpoint
-from training.config import read_config
+from training.config import read_recipe
 from training.delg.config import DelgConfig
 from training.delg.task import DelgTask
 from training.loop import Trained, train
@@ -27,11 +26,8 @@ def train_delg(
     from_scratch: bool = False,
 ) -> Trained | None:
     """Train with the config of the shipped model `base`, changed by the file `overrides`."""
-    recipe = find_recipe(base, "delg")
-    shipped = read_config(DelgConfig, recipe.config)
-    config = read_config(DelgConfig, recipe.config, overrides) if overrides else shipped
-    fits = all(getattr(config.model, key) == getattr(shipped.model, key) for key in _SHAPE_OF_HEADS)
-    start = Checkpoint.load(recipe.checkpoint) if fits and not from_scratch else None
-
+    config, start = read_recipe(DelgConfig, find_recipe(base, "delg"), overrides, _SHAPE_OF_HEADS)
     groups, singles = read_photos(labelled, unlabelled)
-    return train(DelgTask(config, groups, singles, start), config.loop, out)
+    return train(
+        DelgTask(config, groups, singles, None if from_scratch else start), config.loop, out
+    )

@@ -22,8 +22,7 @@ def train_semantic(
     overrides: Path | None = None,
 ) -> Trained | None:
     """Train with the config `base`, from this folder, changed by the file `overrides`."""
-    files = Path(__file__).with_name(f"{base}.toml"), overrides
-    config = read_config(SemanticConfig, *filter(None, files))
+    config = read_config(SemanticConfig, Path(__file__).with_name(f"{base}.toml"), overrides)
     items = read_captions(captions, images, split, default_splits=("train", "restval"))
     bad = unreadable([item.image for item in items])
     task = SemanticTask(config, [item for item in items if item.image not in bad])

@@ -9,8 +9,7 @@ import numpy as np
 
 from engines import find_recipe
 from sdk.errors import InputError
-from training.checkpoint import Checkpoint
-from training.config import read_config
+from training.config import read_config, read_recipe
 from training.loop import Trained, train
 from training.photos import read_photos
 from training.siamese.calibration import WAYS
@@ -36,18 +35,17 @@ def train_siamese(
 
     With `trials`, search for the settings, and return the best run.
     """
-    recipe = None if base == "koch" else find_recipe(base, "siamese")
-    file = recipe.config if recipe else KOCH
-    shipped = read_config(SiameseConfig, file)
-    config = read_config(SiameseConfig, file, overrides) if overrides else shipped
+    if base == "koch":
+        config, start = read_config(SiameseConfig, KOCH, overrides), None
+    else:
+        config, start = read_recipe(SiameseConfig, find_recipe(base, "siamese"), overrides, _SHAPE)
     training, held_out = _read(labelled, unlabelled, config)
     if trials:
         from training.siamese.search import search
 
         return search(config, training, held_out, out, trials)
-    fits = all(getattr(config.model, key) == getattr(shipped.model, key) for key in _SHAPE)
-    start = Checkpoint.load(recipe.checkpoint) if recipe and fits and not from_scratch else None
-    return train(SiameseTask(config, training, held_out, start), config.loop, out)
+    task = SiameseTask(config, training, held_out, None if from_scratch else start)
+    return train(task, config.loop, out)
 
 
 def _read(
