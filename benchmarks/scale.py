@@ -25,6 +25,7 @@ from benchmarks.speed.measuring import peak_megabytes
 from benchmarks.synthetic import Synthesiser
 from sdk import Retriever
 from sdk.files import image_files
+from sdk.images import load_photo
 from sdk.local import unit_rows
 from sdk.store.base import Write
 from sdk.store.copying import whole_images
@@ -207,19 +208,18 @@ def adding(stores: tuple[Path, Path], real: tuple[Path, ...]) -> None:
 @main.command()
 @click.argument("store", type=_PATH)
 @click.argument("photos", type=_PATH)
-@click.option("--count", default=10_000)
-def memory(store: Path, photos: Path, count: int) -> None:
+@click.option("--count", type=click.IntRange(10), default=10_000)
+@click.option("--side", default=640, help="Reduce the photos to this, to be done sooner.")
+def memory(store: Path, photos: Path, count: int, side: int) -> None:
     """Resident memory over many searches of STORE with PHOTOS."""
-    resident = []
+    files = [load_photo(path, max_side=side).jpeg() for path in image_files(photos)]
     with Retriever(store) as retriever:
-        for path in tqdm(
-            itertools.islice(itertools.cycle(image_files(photos)), count), total=count
-        ):
-            retriever.search(path)
-            resident.append(psutil.Process().memory_info().rss / 1e6)
-    print(
-        "MB, tenth by tenth:", [round(statistics.median(p)) for p in chunked(resident, count // 10)]
-    )
+        for tenth in chunked(itertools.islice(itertools.cycle(files), count), count // 10):
+            resident = []
+            for file in tenth:
+                retriever.search(file)
+                resident.append(psutil.Process().memory_info().rss / 1e6)
+            print(f"{len(tenth)} more searches: {statistics.median(resident):.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
