@@ -160,6 +160,8 @@ def search(
             hits = runtime.exported(lambda: retriever.search_text(str(text), k, where=where))
         else:
             hits = retriever.search(image, k, where=where, box=box, verify=verify)
+        if where and not hits:
+            say(f"no image has this metadata; mind the case in {', '.join(where)}, and in values")
         report_hits(retriever, image or str(text), hits, html, as_json)
 
 

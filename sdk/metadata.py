@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,13 @@ def to_json(image_id: str, metadata: object) -> str:
 def _token(key: str, value: object) -> str:
     """Short for any value, and equal for equal ones: 2 and 2.0 are one; 1, True and "1" three."""
     plain = int(value) if isinstance(value, float) and value.is_integer() else value
-    return hashlib.blake2b(_dump([key, plain]).encode(), digest_size=12).hexdigest()
+    pair = [_as_seen(part) if isinstance(part, str) else part for part in (key, plain)]
+    return hashlib.blake2b(_dump(pair).encode(), digest_size=12).hexdigest()
+
+
+def _as_seen(text: str) -> str:
+    """macOS keeps accents apart from their letters, and web pages bring no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\u202f", " ")
 
 
 def attributes(metadata_json: str) -> set[str]:

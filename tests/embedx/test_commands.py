@@ -40,6 +40,7 @@ def test_search_gives_a_table_or_json(catalogue, photos):
     assert first.split()[1::2] == ["yes", str(query)]
     hits = json.loads(embedx("search", catalogue, query, "--where", "shelf=1", "--json").stdout)
     assert [hit["metadata"]["shelf"] for hit in hits] == [1, 1]
+    assert "no image has this" in embedx("search", catalogue, query, "--where", "Shelf=1").stderr
     assert {"id", "score", "metadata", "verified", "inliers", "outline"} <= set(hits[0])
 
 
