@@ -19,7 +19,7 @@ from embedx.options import (
     json_option,
     runtime_options,
 )
-from embedx.terminal import say, show, show_json, show_table
+from embedx.terminal import running_clock, say, show, show_json, show_table
 
 if TYPE_CHECKING:
     from sdk.bundle import Bundle
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 )
 @click.option("--seconds", type=click.FloatRange(0), default=4.0, help="For each row. Default: 4.")
 @click.option("--peers", is_flag=True, help="Add the other runtimes that are installed.")
-@click.option("--photos", type=FOLDER, help="Your own, in place of generated pictures.")
+@click.option("--photos", type=FOLDER, help="120 or more, in place of generated pictures.")
 @click.option("--out", type=NEW_FILE, help="Save the run, as .json.")
 @click.option("--chart", type=NEW_FILE, help="Draw it, as .svg.")
 @click.option("--compare", type=EXISTING, nargs=2, metavar="BEFORE AFTER", help="Two saved runs.")
@@ -78,11 +78,11 @@ def bench(
     request.check_gpu()
     bundles = _bundles([*models, *filter(None, [runtime.model])], runtime)
     run = results.Run(hardware.describe(request.threads, request.gpu_index), [])
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, running_clock() as tell:
         files = workload.make_workload(Path(folder), photos, workload.STORED)
         for bundle in bundles:
             setting = contenders.Setting(bundle.path, request, files, sorted(set(batches)))
-            run.rows.extend(measuring.measure(setting, seconds, peers, say))
+            run.rows.extend(measuring.measure(setting, seconds, peers, tell))
     if not run.rows:
         raise click.ClickException("nothing could run as asked; see `embedx doctor`")
 

@@ -23,12 +23,11 @@ def demo(html: Path | None, runtime: Runtime, as_json: bool) -> None:
     from export.samples import CALIBRATION, GATE, sample_path
 
     check_overwrite(html, "--html", ".html", ".htm")
-    photos = [sample_path(name) for name in (*GATE, *CALIBRATION)]
     with (
         tempfile.TemporaryDirectory() as folder,
         runtime.retriever(Path(folder, "demo.db")) as retriever,
     ):
-        report = add_with_progress(retriever, photos)
+        report = add_with_progress(retriever, [sample_path(name) for name in (*GATE, *CALIBRATION)])
         say(f"indexed {report.added} photos; searching with another view of the motorcycle, tilted")
         query = Path(folder, "tilted-motorcycle.jpg")
         with Image.open(sample_path("motorcycle_right.png")) as view:

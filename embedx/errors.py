@@ -30,7 +30,8 @@ def _missing(package: str, extra: str | None) -> str:
     listed = [line.partition(";") for line in importlib.metadata.requires("embedx") or []]
     wanted = [name for name, _, marker in listed if f"extra == '{extra}'" in marker]
     message = f"this needs {package}, of the {extra} extra; run `pip install {shlex.join(wanted)}`"
-    return message + ", or pass the folder of a bundle exported elsewhere" * (extra == "export")
+    elsewhere = ", or pass a bundle that was exported elsewhere as --model or --text-model"
+    return message + elsewhere * (extra == "export")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from embedx.options import FOLDER, PRECISION, json_option
-from embedx.terminal import say, show, show_json
+from embedx.terminal import running_clock, say, show, show_json
 
 if TYPE_CHECKING:
     from export.pipeline import Exported
@@ -57,7 +57,8 @@ def export(
             folder = out if model else out / source.name
         else:
             folder = installed_path(source.name, source.revision)
-        results.append(pipeline.export(source, folder, options, say))
+        with running_clock() as tell:
+            results.append(pipeline.export(source, folder, options, tell))
         if not as_json:
             for line in _summary(results[-1]):
                 show(line)
@@ -73,23 +74,26 @@ def export_shipped(name: str, precision: str | None, device: str | None) -> None
 
     source = Source.shipped(name)
     options = pipeline.Options(precision, gpu=Request(device=device).gpu_index)
-    for line in _summary(
-        pipeline.export(source, installed_path(name, source.revision), options, say)
-    ):
+    with running_clock() as tell:
+        result = pipeline.export(source, installed_path(name, source.revision), options, tell)
+    for line in _summary(result):
         say(line)
 
 
 def _find(model: str) -> Source | Bundle:
     from engines import RECIPES
-    from export.sources import CHECKPOINT_FILE, Source
+    from export.sources import Source
     from sdk import InputError
     from sdk.bundle import Bundle, installed_bundles
+    from training.checkpoint import CHECKPOINT_FILE, RESUME_FILE
 
     path = Path(model)
     if model in RECIPES:
         return Source.shipped(model)
     if path.is_file() or (path / CHECKPOINT_FILE).exists():
         return Source.trained(path)
+    if (path / RESUME_FILE).exists():
+        return Source.trained(path / RESUME_FILE)  # which says how to finish it
     if path.is_dir():
         return Bundle(path)
     for bundle in installed_bundles():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -75,6 +76,7 @@ class Runtime:
         except NotExportedError as error:
             if error.name not in RECIPES:
                 raise
+            importlib.import_module("torch")  # if it is missing, promise nothing
             say(f"{error.name} is not exported yet; this is done once, and takes a few minutes")
             export_shipped(error.name, self.precision, self.device)
         return attempt()

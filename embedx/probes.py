@@ -147,7 +147,7 @@ def backend(path: str) -> Iterator[Finding]:
             runner, info = open_backend(bundle, graph, Request())
         runner.close()
         status = "fault" if any(w.category is RuntimeWarning for w in warned) else "ok"
-        yield _finding("backend", status, f"{bundle.manifest.name} would run {info}")
+        yield _finding("backend", status, f"{bundle.manifest.name} ({graph}) would run {info}")
 
 
 def main(name: str, *arguments: str) -> None:

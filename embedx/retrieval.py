@@ -29,12 +29,14 @@ if TYPE_CHECKING:
 
 Metadata = dict[str, dict[str, str]]
 
+_text_model_option = click.option("--text-model", help="The bundle's folder for search by text.")
+
 
 @click.command()
 @click.argument("store")
 @click.argument("paths", nargs=-1, type=EXISTING)
 @click.option("--text", is_flag=True, help="Turn on search by text, for what is stored too.")
-@click.option("--text-model", help="With --text: a bundle's folder, in place of the default.")
+@_text_model_option
 @click.option("--metadata", type=EXISTING, help="A CSV file: a column image, and any others.")
 @click.option("--ray", metavar="ADDRESS", help="Decode and embed on this Ray cluster.")
 @local_features_option
@@ -59,12 +61,16 @@ def index(
     if not paths and not metadata:
         if not (text or text_model):
             raise click.UsageError("there is nothing to add; pass image files or folders")
-        _check_exists(store)
+        with existing(store):  # a Retriever would create a mistyped one
+            pass
     described = _read_metadata(metadata, paths) if metadata else {}
     paths = paths or tuple(map(Path, described))
     with runtime.retriever(store, local_features) as retriever:
         if text or text_model:
-            with tqdm(desc="adding text search", unit=" images", leave=False, disable=None) as bar:
+            bar = tqdm(
+                None, "adding text search", len(retriever), False, unit=" images", disable=None
+            )
+            with bar:
                 runtime.exported(lambda: retriever.enable_text(text_model, progress=bar.update))
         report = runtime.exported(lambda: add_with_progress(retriever, paths, described, ray))
         if (total := len(retriever)) > EXACT_UP_TO:
@@ -81,12 +87,6 @@ def index(
         )
     if paths and not report.added + report.skipped:
         raise click.ClickException(f"no readable image is in {', '.join(map(str, paths))}")
-
-
-def _check_exists(store: str) -> None:
-    """A Retriever would create a mistyped one."""
-    with existing(store):
-        pass
 
 
 def _read_metadata(table: Path, paths: Sequence[Path]) -> Metadata:
@@ -131,6 +131,7 @@ def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -
 @click.argument("store")
 @click.argument("image", required=False, type=click.Path(path_type=Path))
 @click.option("--text", help="Search by these words, in place of an image.")
+@_text_model_option
 @click.option("-k", type=click.IntRange(1), default=10, show_default=True, help="How many hits.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", callback=_where, help="By metadata.")
 @click.option("--box", type=float, nargs=4, metavar="X0 Y0 X1 Y1", help="Crop the query.")
@@ -142,6 +143,7 @@ def search(
     store: str,
     image: Path | None,
     text: str | None,
+    text_model: str | None,
     k: int,
     where: dict[str, Any],
     box: tuple[float, ...] | None,
@@ -154,9 +156,12 @@ def search(
     check_overwrite(html, "--html", ".html", ".htm")
     if (image is None) == (text is None) or (box and image is None):
         raise click.UsageError("pass either IMAGE, with or without --box, or --text")
-    _check_exists(store)
+    with existing(store) as opened:  # a Retriever would create a mistyped one
+        has_text = opened.text_model() is not None
     with runtime.retriever(store) as retriever:
         if image is None:
+            if text_model and has_text:
+                retriever.enable_text(text_model)
             hits = runtime.exported(lambda: retriever.search_text(str(text), k, where=where))
         else:
             hits = retriever.search(image, k, where=where, box=box, verify=verify)
@@ -175,6 +180,8 @@ def report_hits(
         say(f"wrote {html}")
     if as_json:
         show_json([{k: v for k, v in vars(hit).items() if k != "matches"} for hit in hits])
+    elif isinstance(query, str):
+        show_table(["score", "id"], [[f"{hit.score:.3f}", hit.id] for hit in hits])
     else:
         rows = [
             [f"{hit.score:.3f}", "yes" if hit.verified else "no", str(hit.inliers), hit.id]

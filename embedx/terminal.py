@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import click
 
@@ -15,6 +18,25 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     click.echo(printable(text), err=True)
+
+
+@contextlib.contextmanager
+def running_clock() -> Iterator[Callable[[str], None]]:
+    """For steps that cannot be counted. Gives a `say` that keeps the clock below its lines."""
+    from tqdm import tqdm
+
+    def tick() -> None:
+        while not done.wait(1):
+            clock.refresh()
+
+    done, ticking = threading.Event(), threading.Thread(target=tick, daemon=True)
+    with tqdm(bar_format="working: {elapsed}", leave=False, disable=None) as clock:
+        ticking.start()
+        try:
+            yield lambda text: tqdm.write(printable(text), sys.stderr)
+        finally:
+            done.set()
+            ticking.join()
 
 
 def show(text: str) -> None:

@@ -11,6 +11,9 @@ if len(sys.argv) != 3:
     sys.exit(__doc__)
 sent, returned = sys.argv[1:]
 
-with sdk.Verifier() as verifier:
-    verdict = verifier.verify(sent, returned)
+try:
+    with sdk.Verifier() as verifier:
+        verdict = verifier.verify(sent, returned)
+except sdk.Error as error:  # its message has the remedy
+    sys.exit(str(error))
 print("the same" if verdict.same else "not the same", f"(probability {verdict.probability:.2f})")

@@ -100,8 +100,12 @@ def exclusive(folder: Path) -> Iterator[None]:
     """One export at a time for a folder. It also shows, before any work, that it can be written."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = folder / ".lock" if folder.is_dir() else _beside(folder, "lock")
-        with filelock.FileLock(lock):
-            yield
+        beside = _beside(folder, "lock")
+        with filelock.FileLock(folder / ".lock" if folder.is_dir() else beside):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    beside.unlink()
     except OSError as error:
         raise ExportError(f"cannot write {folder} ({error}); choose another --out") from error

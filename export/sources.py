@@ -10,9 +10,7 @@ from engines import RECIPES
 from engines.backbones import BACKBONES
 from sdk.bundle import sha256
 from sdk.errors import InputError
-from training.checkpoint import Checkpoint
-
-CHECKPOINT_FILE = "model.safetensors"
+from training.checkpoint import CHECKPOINT_FILE, Checkpoint
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from more_itertools import chunked
+from more_itertools import chunked, side_effect
 
 from sdk.backends.select import Request
 from sdk.embedder import Embedder
@@ -54,14 +54,11 @@ class TextSearch:
 
     def complete(self, progress: Callable[[int], object] | None = None) -> None:
         """Embed the images that were added with text search off. It resumes where it stopped."""
-        batches = chunked(self._lacking(), _COMMIT_IMAGES)
-        embedded = ordered_map(self._embed, batches, thread_budget(self._request.threads))
+        embedded = ordered_map(self._embed, self._lacking(), thread_budget(self._request.threads))
         with contextlib.closing(embedded):
-            for vectors in embedded:
-                if vectors:
-                    self._store.write_text(vectors)
-                if progress:
-                    progress(len(vectors))
+            told = side_effect(lambda _: progress and progress(1), embedded)
+            for page in chunked(filter(None, told), _COMMIT_IMAGES):
+                self._store.write_text(dict(page))
 
     def close(self) -> None:
         if "embedder" in vars(self):
@@ -72,11 +69,10 @@ class TextSearch:
             self.embedder  # noqa: B018  (loaded here, before the workers share it)
             yield row, record
 
-    def _embed(self, batch: Sequence[tuple[int, Record]]) -> dict[int, np.ndarray]:
-        photos = {row: photo for row, record in batch if (photo := self._as_stored(record))}
-        if not photos:
-            return {}
-        return dict(zip(photos, self.embedder.embed_images(photos.values()), strict=True))
+    def _embed(self, lacking: tuple[int, Record]) -> tuple[int, np.ndarray] | None:
+        row, record = lacking
+        photo = self._as_stored(record)
+        return None if photo is None else (row, self.embedder.embed_images([photo])[0])
 
     def _as_stored(self, record: Record) -> Photo | None:
         """None if its file is gone, or now shows something else."""

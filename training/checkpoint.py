@@ -15,6 +15,7 @@ from sdk.errors import InputError
 from sdk.files import write_atomically
 
 FORMAT_VERSION = 1
+CHECKPOINT_FILE, RESUME_FILE = "model.safetensors", "resume.safetensors"  # in a run's folder
 
 
 @dataclass(frozen=True)

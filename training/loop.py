@@ -25,7 +25,7 @@ from tqdm import tqdm
 from sdk.bundle import Arrays
 from sdk.errors import Error, InputError
 from sdk.files import write_atomically
-from training.checkpoint import Checkpoint, prefixed
+from training.checkpoint import CHECKPOINT_FILE, RESUME_FILE, Checkpoint, prefixed
 from training.config import LoopConfig
 from training.curves import plot_curves
 from training.muon import Muon
@@ -115,7 +115,7 @@ class _Run:
         self, task: Task, config: LoopConfig, out: Path, device: torch.device, rank: int
     ) -> None:
         self.task, self.config, self.out, self.device, self.rank = task, config, out, device, rank
-        self.resume_file = out / "resume.safetensors"
+        self.resume_file = out / RESUME_FILE
         self.objective = task.objective.to(device)
         self.dtype = _compute_type(config.precision, device)
         self.scaler = torch.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -133,7 +133,7 @@ class _Run:
         self.best_state: Arrays = {}
 
     def start(self) -> None:
-        if (self.out / "model.safetensors").exists():
+        if (self.out / CHECKPOINT_FILE).exists():
             raise InputError(f"{self.out} already holds a trained model; choose another --out")
         self.out.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(self.config.seed)
@@ -192,7 +192,7 @@ class _Run:
 
     def finish(self) -> Trained:
         load_trained_state(self.objective, self.best_state)
-        path = self.out / "model.safetensors"
+        path = self.out / CHECKPOINT_FILE
         with self._evaluating():
             self.task.finish().save(path)
         return Trained(path, self.validations[0], self._best_validation())

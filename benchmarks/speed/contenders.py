@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from tqdm import tqdm
+
 from benchmarks.retrieval import Searcher
 from benchmarks.speed.workload import Workload
 from sdk import Embedder, Retriever, Verifier, embedder, retriever, verifier
@@ -147,6 +149,7 @@ OURS: dict[str, Callable[[Setting], Contender]] = {
 
 def fill_store(bundle: Bundle, workload: Workload, threads: int | None) -> None:
     (store := workload.folder / FILLED_STORE).unlink(missing_ok=True)
-    with Retriever(store, bundle.path, threads=threads) as filling:
-        if failed := filling.add(workload.small).failed:
+    bar = tqdm(desc="filling a store", total=len(workload.small), leave=False, disable=None)
+    with bar, Retriever(store, bundle.path, threads=threads) as filling:
+        if failed := filling.add(workload.small, progress=lambda _: bar.update()).failed:
             raise BackendError(f"the benchmark cannot read its own file {failed[0]}")

@@ -128,7 +128,6 @@ def measure(
     bundle = Bundle(setting.bundle)
     name = bundle.manifest.name
     if bundle.manifest.task == retriever.TASK:
-        say(f"{name}: filling a store to search")
         fill_store(bundle, setting.workload, setting.request.threads)
     entrants: list[tuple[str, Make, Setting]] = [
         ("embedx", OURS[bundle.manifest.task], replace(setting, request=request))

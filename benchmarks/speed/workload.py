@@ -18,6 +18,7 @@ STORED = 120  # more than a search checks
 _SMALL, _LARGE = (640, 480), (4000, 3000)
 _QUERIES = 8
 _QUALITY = 90
+_LEAVES = 3000
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,11 @@ def make_workload(folder: Path, photos: Path | None, count: int = STORED) -> Wor
 def _dead_leaves(rng: np.random.Generator) -> Image.Image:
     """Overlapping shapes of all sizes, which have about a photo's edges and corners."""
     sheet = np.full((_SMALL[1], _SMALL[0], 3), 128, np.uint8)
-    for radius in np.sort(4 / np.sqrt(rng.uniform(0.001, 1, 3000)))[::-1]:
-        corners = rng.uniform(0, _SMALL) + rng.normal(0, radius, (3, 2))
-        colour = (rng.uniform(30, 225) + rng.normal(0, 20, 3)).tolist()
-        cv2.fillConvexPoly(sheet, corners.astype(np.int32), colour, cv2.LINE_AA)
+    radii = np.sort(4 / np.sqrt(rng.uniform(0.001, 1, _LEAVES)))[::-1, None, None]
+    shapes = rng.uniform(0, _SMALL, (_LEAVES, 1, 2)) + radii * rng.normal(size=(_LEAVES, 3, 2))
+    colours = rng.uniform(30, 225, (_LEAVES, 1)) + rng.normal(0, 20, (_LEAVES, 3))
+    for corners, colour in zip(shapes.astype(np.int32), colours.tolist(), strict=True):
+        cv2.fillConvexPoly(sheet, corners, colour, cv2.LINE_AA)
     return Image.fromarray(cv2.GaussianBlur(sheet, (0, 0), 0.8))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sdk.bundle import Bundle, NotExportedError, installed_bundles
 from sdk.errors import BundleError, StoreError
+from sdk.machine import home
 from sdk.store.base import ModelRecord
 
 
@@ -28,10 +29,10 @@ def bundle_of(stored: ModelRecord, store: str) -> Bundle:
         bundle.manifest.name == stored.name for bundle in candidates
     ):
         raise NotExportedError(stored.name)
-    argument = "model" if stored.local_features else "text"
+    argument = "model= (--model)" if stored.local_features else "text= (--text-model)"
     raise BundleError(
         f"{store} was filled by {stored}, whose bundle was at {stored.location} and cannot be "
-        f"read there; pass that bundle's folder as {argument}="
+        f"read there; pass that bundle's folder as {argument}, or copy it into {home() / 'bundles'}"
     )
 
 

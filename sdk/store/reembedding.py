@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from more_itertools import chunked
+from more_itertools import chunked, flatten, side_effect
 
 from sdk.backends.select import Request, open_backend
 from sdk.bundle import Bundle
@@ -43,9 +43,9 @@ def reembed(
         def convert(page: list[Write]) -> list[Write]:
             batches = chunked(page, backend.batch_size)
             parts = ordered_map(embed, batches, thread_budget(request.threads))
-            return [write for part in parts for write in part]
+            return list(side_effect(lambda _: progress(1), flatten(parts)))
 
-        copy_store(source, target, progress, model, convert)
+        copy_store(source, target, lambda _: None, model, convert)
 
 
 def _item(old: Write) -> Item:

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import unicodedata
 
 import numpy as np
@@ -147,6 +149,24 @@ def test_text_search_is_turned_on_for_a_store_that_exists(embedder, bundle, tmp_
     found = embedx("search", tmp_path / "s.db", "--text", "<b>coffee", "--json", "--html", page)
     assert [hit["path"] for hit in json.loads(found.stdout)] == [str(tmp_path / "coffee.png"), None]
     assert "&lt;b&gt;coffee" in page.read_text()
+
+
+def test_a_store_is_carried_with_its_two_bundles(embedder, bundle, photos, tmp_path, monkeypatch):
+    there, here = tmp_path / "there", tmp_path / "here"
+    for name, source in {"model": bundle, "words": embedder.bundle}.items():
+        shutil.copytree(source.path, there / name, copy_function=os.link)
+    with Retriever(there / "s.db", there / "model", text=there / "words") as retriever:
+        retriever.add(photos / "chelsea.png")
+    there.rename(here)
+    (tmp_path / "home/bundles").mkdir(parents=True)
+    (tmp_path / "home/checked").symlink_to(bundle.path.parent.parent / "checked")
+    monkeypatch.setenv("EMBEDX_HOME", str(tmp_path / "home"))
+    search = "search", here / "s.db", "--text", "a cat"
+    assert "--model" in embedx(*search, status=1).stderr
+    (here / "model").rename(tmp_path / "home/bundles/any name")
+    assert "--text-model" in embedx(*search, status=1).stderr
+    found = embedx(*search, "--text-model", here / "words").stdout.split()
+    assert found[:2] + found[3:] == ["score", "id", str(photos / "chelsea.png")]
 
 
 def test_the_commands_write_vectors_and_an_overlay(embedder, photos, tmp_path):

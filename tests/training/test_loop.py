@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sdk import Error, InputError
-from tests.helpers import python
+from tests.helpers import embedx, python
 from tests.training.line import CONFIG, Line
 from training.checkpoint import Checkpoint
 from training.config import LoopConfig, read_config
@@ -32,6 +32,7 @@ def test_the_loop_learns(tmp_path, optimizer, precision):
 
 def test_a_killed_run_resumes_to_the_very_result_of_an_unbroken_one(tmp_path):
     python("-m", "tests.training.line", tmp_path / "killed", 30, status=-9)
+    assert "unfinished run" in embedx("export", tmp_path / "killed", status=1).stderr
     resumed = Line()
     train(resumed, CONFIG, tmp_path / "killed")
     train(Line(), CONFIG, tmp_path / "whole")

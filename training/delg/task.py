@@ -18,7 +18,7 @@ from tqdm import tqdm
 from engines.backbones import read_backbone
 from sdk.bundle import Arrays, sha256
 from sdk.errors import InputError
-from sdk.images import Photo, load_photo
+from sdk.images import load_photo
 from sdk.local import STORED_POINTS, root_sift
 from training.checkpoint import Checkpoint, prefixed
 from training.delg.codebook import learn_codebook
@@ -136,8 +136,11 @@ class DelgTask:
         """Learn the visual words of both sources, and keep the heads in FP16."""
         rng = np.random.default_rng(self.config.loop.seed)
         found: dict[str, list[np.ndarray]] = {"rootsift": [], "delg": []}
-        for _ in tqdm(range(self.config.data.codebook_views), "learning words", leave=False):
-            photo = self._draw_photo(rng)
+        paths = [path for group in self._classes for path in group]
+        if len(paths) > (most := self.config.data.codebook_views):
+            paths = [self._draw_path(rng) for _ in range(most)]
+        for path in tqdm(paths, "learning words", leave=False):
+            photo = load_photo(path, max_side=WORKING_SIDE)
             found["rootsift"].append(root_sift(photo, STORED_POINTS).descriptors)
             shallow = self._backbone(photo.squashed(self._side)[None])[0]
             descriptors = F.normalize(self.model.encoder(shallow)[0].float(), dim=-1)
@@ -165,15 +168,14 @@ class DelgTask:
         kind = self._kinds[rng.integers(len(self._kinds))]
         return int(rng.integers(kind.start, kind.stop))
 
-    def _draw_photo(self, rng: np.random.Generator) -> Photo:
-        path = rng.choice(self._classes[self._draw_label(rng)])
-        return load_photo(path, max_side=WORKING_SIDE)
+    def _draw_path(self, rng: np.random.Generator) -> str:
+        return rng.choice(self._classes[self._draw_label(rng)])
 
     def _plain(self, path: str) -> np.ndarray:
         return load_photo(path, max_side=WORKING_SIDE).squashed(self._side)
 
     def _pair(self, path: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        clutter = self._draw_photo(rng).squashed(self._side)
+        clutter = self._plain(self._draw_path(rng))
         return view_pair(self._plain(path), clutter, self._side, rng)
 
     def _backbone(self, images: np.ndarray) -> tuple[Tensor, Tensor]:
