@@ -67,9 +67,7 @@ def index(
     paths = paths or tuple(map(Path, described))
     with runtime.retriever(store, local_features) as retriever:
         if text or text_model:
-            bar = tqdm(
-                None, "adding text search", len(retriever), False, unit=" images", disable=None
-            )
+            bar = tqdm(desc="adding text search", total=len(retriever), leave=False, disable=None)
             with bar:
                 runtime.exported(lambda: retriever.enable_text(text_model, progress=bar.update))
         report = runtime.exported(lambda: add_with_progress(retriever, paths, described, ray))

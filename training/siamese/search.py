@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from optuna.storages.journal import JournalFileBackend
 
 from sdk.errors import Error, InputError
+from training.checkpoint import CHECKPOINT_FILE
 from training.loop import Trained, train
 from training.siamese.config import SiameseConfig
 from training.siamese.omniglot import Alphabet
@@ -91,4 +92,4 @@ def search(
     study.optimize(score, max(0, trials - len(done)))
     if "figures" not in (best := study.best_trial).user_attrs:
         raise Error(f"all {trials} trials diverged; raise --trials")
-    return Trained(out / f"trial-{best.number}/model.safetensors", *best.user_attrs["figures"])
+    return Trained(out / f"trial-{best.number}" / CHECKPOINT_FILE, *best.user_attrs["figures"])
