@@ -118,7 +118,7 @@ class BindingsDevice:
         _check(self._cu.cuStreamSynchronize(stream))
 
     def capture(self, stream: int, enqueue: Callable[[], None]) -> Replay | None:
-        # Thread-local, so that the application's other threads may go on calling CUDA.
+        # Thread-local, so that other threads may go on calling CUDA, short of a device-wide sync.
         mode = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _check(self._cu.cuStreamBeginCapture(stream, mode))
         recorded = False

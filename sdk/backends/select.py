@@ -76,14 +76,14 @@ def open_backend(bundle: Bundle, graph: str, request: Request) -> tuple[Backend,
 
 
 def verify(backend: Backend, bundle: Bundle, graph: str, precision: str) -> None:
-    """Raise unless `backend` gives PyTorch's outputs, in full batches and for one item alone."""
+    """Raise unless `backend` gives PyTorch's outputs, in full batches, a part of one, and alone."""
     inputs, expected = bundle.reference(graph)
     items = np.arange(len(next(iter(inputs.values()))))
     calls = [items]
     if backend.batch_size > 1:
-        # Each shape twice with other data, since the second time is a CUDA graph's replay.
+        # Twice with other data, since a run that does nothing leaves the last one's outputs.
         full = np.resize(items, math.lcm(len(items), backend.batch_size))
-        calls = [full, np.roll(full, 1), items[1:2], items[:1]]
+        calls = [full, np.roll(full, 1), items[:3], items[1:2], items[:1]]
     runs = [backend.run({name: x[rows] for name, x in inputs.items()}) for rows in calls]
     agreement = compare(
         bundle.manifest.graphs[graph],

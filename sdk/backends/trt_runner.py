@@ -21,10 +21,14 @@ from sdk.timing import stage
 
 # Our own table: `trt.nptype` breaks on some pairs of TensorRT and numpy.
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "INT32": "int32", "UINT8": "uint8"}
+_BATCH_LANES = 2
 
 
 class TensorRT:
-    """Takes over `device`. Batches alternate between two lanes, so copies overlap compute."""
+    """Takes over `device`. Batches alternate between two lanes, so copies overlap compute.
+
+    One item alone, which spends most on launching kernels, has a lane that replays a CUDA graph.
+    """
 
     def __init__(self, trt: Any, plan: bytes, graph: Graph, device: Device) -> None:
         self._graph = graph
@@ -36,7 +40,7 @@ class TensorRT:
         except BaseException:
             self._release()
             raise
-        self.batch_size = self._engine.max_batch * len(self._engine.lanes)
+        self.batch_size = self._engine.max_batch * _BATCH_LANES
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         count = count_items(self._graph, inputs)
@@ -47,16 +51,17 @@ class TensorRT:
         with self._lock:
             if not self._release.alive:
                 raise BackendError("the backend is closed")
+            lanes = engine.lanes[:1] if count == 1 else engine.lanes[1:]
             with engine.device.current(), stage("network"):
                 try:
                     for turn, start in enumerate(range(0, count, engine.max_batch)):
-                        lane = engine.lanes[turn % len(engine.lanes)]
+                        lane = lanes[turn % len(lanes)]
                         lane.collect(outputs)
                         lane.submit(inputs, slice(start, min(count, start + engine.max_batch)))
-                    for lane in engine.lanes:
+                    for lane in lanes:
                         lane.collect(outputs)
                 finally:
-                    for lane in engine.lanes:
+                    for lane in lanes:
                         lane.wait()
         return outputs
 
@@ -86,9 +91,12 @@ class _Engine:
             self.max_batch = min(
                 self._engine.get_tensor_profile_shape(name, 0)[2][0] for name in graph.inputs
             )
-            for _ in range(2):
-                self.lanes.append(_Lane(self.trt, self.device, graph, self.max_batch))
+            for size in (1, *[self.max_batch] * _BATCH_LANES):
+                self.lanes.append(_Lane(self.trt, self.device, graph, size))
                 self.lanes[-1].bind(self._engine.create_execution_context())
+            # tensorrt-rtx compiles its best kernels as it runs; a capture would keep the first.
+            if self.trt.__name__ != "tensorrt_rtx":
+                self.lanes[0].capture_one_item()
 
     def _check_tensors(self, graph: Graph) -> None:
         found = {}
@@ -139,8 +147,6 @@ class _Lane:
         self._count = 0  # the batch size of the context's last run
         self._in_flight: slice | None = None
         self._replay: Replay | None = None
-        # tensorrt-rtx compiles its best kernels while it runs; a capture would keep the first ones.
-        self._can_capture = trt.__name__ != "tensorrt_rtx"
 
     def bind(self, context: Any) -> None:
         self._context = context
@@ -151,6 +157,17 @@ class _Lane:
             if not self._context.set_tensor_address(name, address):
                 raise failure(self._trt, f"bind {name!r}")
 
+    def capture_one_item(self) -> None:
+        """Never while serving: during a capture, any thread's device-wide sync fails."""
+        # The first run after a change of shape does work that cannot be captured.
+        try:
+            self.submit(
+                {n: np.zeros_like(self._pinned[n]) for n in self._graph.inputs}, slice(0, 1)
+            )
+        finally:
+            self.wait()
+        self._replay = self._device.capture(self._stream, lambda: self._enqueue(1))
+
     def submit(self, inputs: Mapping[str, np.ndarray], rows: slice) -> None:
         count = rows.stop - rows.start
         with stage("copy"):
@@ -159,10 +176,6 @@ class _Lane:
         settled, self._count = self._count, 0  # should this run fail, the next starts afresh
         if count != settled:
             self._reshape(count)
-        elif self._replay is None and self._can_capture:
-            # Only a repeated shape: the first run after a change does work that cannot be captured.
-            self._replay = self._device.capture(self._stream, lambda: self._enqueue(count))
-            self._can_capture = self._replay is not None
         self._in_flight = rows
         if self._replay is None:
             self._enqueue(count)

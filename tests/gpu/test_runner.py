@@ -147,11 +147,14 @@ def test_threads_get_their_own_results(load):
         )
 
 
-def test_repeats_replay_a_graph_and_allocate_nothing(load, layer, counter):
+def test_one_item_replays_a_graph_and_serving_captures_and_allocates_nothing(
+    load, layer, counter, monkeypatch
+):
     runner = load()
+    monkeypatch.setattr(layer, "capture", None)
     allocated = counter("cuMemAlloc_v2"), counter("cuMemHostAlloc")
-    for seed in range(5):
-        assert_right(runner, tiny_images(1, seed))
+    for seed, count in enumerate([1, 1, 3, 3, 1, 9, 9, 1]):
+        assert_right(runner, tiny_images(count, seed))
     assert counter("cuGraphLaunch") == (4 if layer is BindingsDevice else 0)
     assert (counter("cuMemAlloc_v2"), counter("cuMemHostAlloc")) == allocated
     assert counter("refusals") == 0
@@ -174,7 +177,7 @@ def test_a_runner_that_is_dropped_frees_everything(trt, layer, counter):
     plan = b"10.3.0 4 " + tiny_network().SerializeToString()
     TensorRT(trt, plan, tiny_graph(), layer(0)).run({"image": tiny_images(1)})
     gc.collect()
-    assert counter("cuMemFree_v2") == counter("cuMemAlloc_v2") == 4
+    assert counter("cuMemFree_v2") == counter("cuMemAlloc_v2") == 6
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
