@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from onnx import ModelProto
 from torch import nn
@@ -62,9 +63,14 @@ def to_onnx(network: nn.Module, inputs: Arrays, outputs: list[str]) -> ModelProt
     assert program is not None
     model = program.model_proto
     graph = Rewrite(model)
-    for node in model.graph.node:
-        # The exporter's notes hold stack traces, with the paths of this machine.
-        graph.keep(node).ClearField("metadata_props")
+    # TensorRT takes uint8 only into a Cast, so the batch's size is read after that.
+    pixels = {name for name, array in inputs.items() if array.dtype == np.uint8}
+    casts = [n for n in model.graph.node if n.op_type == "Cast" and n.input[0] in pixels]
+    cast_of = {node.input[0]: node.output[0] for node in casts}
+    for node in sorted(model.graph.node, key=lambda node: node not in casts):
+        is_size = node.op_type == "Shape" and node.input[0] in cast_of
+        copy = graph.keep(node, {0: cast_of[node.input[0]]} if is_size else None)
+        copy.ClearField("metadata_props")  # stack traces, with the paths of this machine
     return graph.finish()
 
 

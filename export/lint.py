@@ -61,7 +61,7 @@ class _Lint:
         if node.op_type not in _OPERATORS or node.domain not in ("", "ai.onnx"):
             yield "not known to work in TensorRT 10.3 with static shapes"
         takes_bytes = any(self.types.get(name) == TensorProto.UINT8 for name in node.input)
-        if takes_bytes and node.op_type not in ("Cast", "Shape"):
+        if takes_bytes and node.op_type != "Cast":
             yield "TensorRT takes uint8 only into a Cast"
         if node.op_type == "Resize" and attribute(node, "antialias"):
             yield "TensorRT has no antialiasing"

@@ -126,6 +126,7 @@ def test_an_int32_bias_behind_a_dequantise_is_caught():
         ("(int64[N, 4] x) => (float[N, 4] y) { y = Cast <to = 1> (x) }", 18, "x is INT64"),
         ("(float[N, M] x) => (float[N, M] y) { y = Relu (x) }", 18, "dynamic axis"),
         ("(uint8[N, 4] x) => (uint8[N, 4] y) { y = Identity (x) }", 18, "only into a Cast"),
+        ("(uint8[N, 4] x) => (int64[2] y) { y = Shape (x) }", 18, "only into a Cast"),
         ("(float[N, 4000] x) => (float[N, 3841] y) { y, i = TopK (x, k) }", 18, "at most 3840"),
     ],
 )
