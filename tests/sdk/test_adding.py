@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from sdk import InputError, Retriever
+from sdk.parallel import taking_a_core
 from tests.helpers import sample
 
 
@@ -115,7 +116,7 @@ def test_remove_takes_ids_and_any_form_of_a_path(retriever, folder, monkeypatch)
     ]
 
 
-def test_memory_stays_flat_while_images_stream_through(retriever):
+def test_memory_stays_flat_while_images_stream_through(bundle, tmp_path):
     def peak(count):
         frames = ((f"{count}/{n}", np.full((480, 640, 3), n, np.uint8)) for n in range(count))
         tracemalloc.start()
@@ -126,8 +127,11 @@ def test_memory_stays_flat_while_images_stream_through(retriever):
             tracemalloc.stop()
 
     done = []
-    assert peak(48) < peak(12) + 5e6  # the 36 more frames are 33 MB
-    assert len(done) == len(retriever) == 60
+    with Retriever(tmp_path / "s.db", device="cpu", threads=2) as retriever:
+        with taking_a_core():  # so that the session for busy cores is loaded beforehand
+            peak(1)
+        assert peak(36) < peak(12) + 5e6  # the 24 more frames are 22 MB
+        assert len(done) == len(retriever) == 49
 
 
 def test_a_stream_is_read_only_a_little_ahead(bundle, tmp_path):

@@ -12,11 +12,13 @@ from sdk.errors import InputError
 
 
 def learn_codebook(descriptors: np.ndarray, seed: int) -> Codebook:
-    if len(descriptors) < CENTROIDS:
+    if not len(descriptors):
         raise InputError(
-            f"the photos gave {len(descriptors)} local features, and visual words need "
-            f"{CENTROIDS}; train on photos with more detail, or raise data.codebook_views"
+            "the photos gave no local features to learn visual words from; "
+            "train on photos with more detail"
         )
+    if len(descriptors) < CENTROIDS:  # from a few small photos; k-means needs one for each
+        descriptors = np.resize(descriptors, (CENTROIDS, descriptors.shape[1]))
     rng = np.random.default_rng(seed)
     mean = descriptors.mean(axis=0)
     principal = np.linalg.eigh(np.cov(descriptors.T))[1][:, ::-1][:, :BITS]
