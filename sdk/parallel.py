@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import cv2
@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _working: set[int] = set()  # the threads that have taken a core
+_idle: dict[int, list[_Pool]] = {}  # by their threads
 
 
 def ordered_map(
@@ -58,12 +59,34 @@ def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     # affinity and quotas, so this takes an application that asked for fewer threads.
     if threads < cv2.getNumThreads():
         cv2.setNumThreads(threads)
-    pool = ThreadPoolExecutor(threads, "embedx")
+    idle = _idle.setdefault(threads, [])
+    try:
+        pool = idle.pop()
+    except IndexError:
+        pool = _Pool(threads)
     with _blas.on_one_thread():
         try:
             yield pool
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.settle()
+            idle.append(pool)
+
+
+class _Pool(ThreadPoolExecutor):
+    """Lent to one call after another, since OpenCV leaks a little with each new thread."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads, "embedx")
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, work: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        self._unfinished.add(future := super().submit(work, *args, **kwargs))
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def settle(self) -> None:
+        """Drop what has not begun, and wait for the rest."""
+        wait([future for future in self._unfinished.copy() if not future.cancel()])
 
 
 class _Blas:
@@ -102,3 +125,4 @@ _blas = _Blas()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_blas.after_fork)
     os.register_at_fork(after_in_child=_working.clear)
+    os.register_at_fork(after_in_child=_idle.clear)

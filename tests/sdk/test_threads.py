@@ -59,6 +59,27 @@ def test_a_call_keeps_to_its_own_thread_while_the_other_cores_are_taken(bundle_s
     assert (len(reads), options.intra_op_num_threads) == (2, threads) and not parallel._working
 
 
+def test_one_call_after_another_gets_the_same_threads_and_a_nested_one_others():
+    def thread():
+        with parallel.workers(3) as pool:
+            return pool, pool.submit(threading.current_thread).result()
+
+    pools, threads = zip(*(thread() for _ in range(20)), strict=True)
+    assert len(set(pools)) == 1 and len(set(threads)) <= 3
+    with parallel.workers(3) as outer:
+        assert outer.submit(thread).result()[0] is not outer
+
+
+def test_leaving_drops_what_has_not_begun_and_waits_for_the_rest():
+    began, dropped = threading.Event(), threading.Event()
+    with parallel.workers(1) as pool:
+        running = pool.submit(lambda: began.set() or dropped.wait(10))
+        waiting = pool.submit(print)
+        waiting.add_done_callback(lambda _: dropped.set())
+        began.wait()
+    assert waiting.cancelled() and running.done() and running.result()
+
+
 def test_blas_has_one_thread_while_ours_work_and_its_own_count_afterwards(monkeypatch):
     def count(_=None):
         (numpys,) = [x for x in threadpoolctl.threadpool_info() if "numpy" in x["filepath"]]
