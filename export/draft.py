@@ -95,17 +95,24 @@ def _beside(folder: Path, suffix: str) -> Path:
     return folder.with_name(f".{folder.name}.{suffix}")
 
 
+def _remove_lock(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """One export at a time for a folder. It also shows, before any work, that it can be written."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         beside = _beside(folder, "lock")
-        with filelock.FileLock(folder / ".lock" if folder.is_dir() else beside):
-            try:
-                yield
-            finally:
-                with contextlib.suppress(OSError):
-                    beside.unlink()
+        with contextlib.ExitStack() as held:
+            # The export that makes the folder keeps this lock until its engines are built.
+            if not folder.is_dir() or beside.exists():
+                held.enter_context(filelock.FileLock(beside))
+                held.callback(_remove_lock, beside)
+            if folder.is_dir():
+                held.enter_context(filelock.FileLock(folder / ".lock"))
+            yield
     except OSError as error:
         raise ExportError(f"cannot write {folder} ({error}); choose another --out") from error

@@ -1,10 +1,12 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from PIL import Image
 
 from export import pipeline, samples
+from export.draft import exclusive
 from export.errors import ExportError
 from sdk.bundle import Bundle
 from tests.helpers import embedx, python, tiny_bundle, tiny_draft, tiny_images
@@ -60,6 +62,20 @@ def test_a_damaged_bundle_is_mended_by_exporting_again(source, tmp_path):
     (copy / "net.fp32.onnx").write_bytes(b"half")
     embedx("export", source.path, "--out", copy)
     assert Bundle(copy).read("net.fp32.onnx") == source.read("net.fp32.onnx")
+
+
+def test_an_export_waits_for_the_one_that_has_just_made_its_folder(tmp_path):
+    out, order = tmp_path / "out", []
+
+    def second():
+        with exclusive(out):
+            order.append("second")
+
+    with ThreadPoolExecutor(1) as pool, exclusive(out):
+        out.mkdir()
+        wait([pool.submit(second)], timeout=0.3)
+        order.append("first")
+    assert order == ["first", "second"] and os.listdir(tmp_path) == ["out"]
 
 
 KILLED_AT_EACH_RENAME = """
