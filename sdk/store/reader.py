@@ -32,17 +32,12 @@ class Reader:
 
     def nearest(self, vector: np.ndarray, count: int) -> dict[int, float]:
         """The rows with the highest cosine, by the stored vectors; among equals, the oldest."""
-        rows = self._few
-        if rows is None:
-            rows = self._index.candidates(self._connection, vector, count + _SPARE, self._where)
-        return self._rescored(rows, vector, count)
+        return self._rescored(self._candidates(vector, count), vector, count)
 
     def shortlist(self, vector: np.ndarray, count: int) -> np.ndarray:
         """The same rows in no order, for which only those about the cut need be read."""
-        rows, sure = self._few, 0
-        if rows is None:
-            rows = self._index.candidates(self._connection, vector, count + _SPARE, self._where)
-            sure = max(count - _SPARE, 0)
+        rows = self._candidates(vector, count)
+        sure = max(count - _SPARE, 0) if self._few is None else 0
         rest = np.fromiter(self._rescored(rows[sure:], vector, count - sure), np.int64)
         return np.concatenate([rows[:sure], rest])
 
@@ -83,6 +78,11 @@ class Reader:
 
     def count_without_text(self) -> int:
         return schema.count_without_text(self._connection)
+
+    def _candidates(self, vector: np.ndarray, count: int) -> np.ndarray:
+        if self._few is not None:
+            return self._few
+        return self._index.candidates(self._connection, vector, count + _SPARE, self._where)
 
     def _rescored(self, rows: np.ndarray, vector: np.ndarray, count: int) -> dict[int, float]:
         if not (found := self._stored_vectors(rows)):
