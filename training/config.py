@@ -59,10 +59,15 @@ def read_config(kind: type[Config], *files: Path | None) -> Config:
 
 
 def read_recipe(
-    kind: type[Config], recipe: Recipe, overrides: Path | None, shape: Sequence[str]
+    kind: type[Config],
+    recipe: Recipe,
+    overrides: Path | None,
+    shape: Sequence[str],
+    *,
+    from_scratch: bool,
 ) -> tuple[Config, Checkpoint | None]:
     """The config and, while the model keys in `shape` are as shipped, weights that fit it."""
     shipped: Any = read_config(kind, recipe.config)
     config: Any = read_config(kind, recipe.config, overrides)
     fits = all(getattr(config.model, key) == getattr(shipped.model, key) for key in shape)
-    return config, Checkpoint.load(recipe.checkpoint) if fits else None
+    return config, Checkpoint.load(recipe.checkpoint) if fits and not from_scratch else None

@@ -26,8 +26,8 @@ def train_delg(
     from_scratch: bool = False,
 ) -> Trained | None:
     """Train with the config of the shipped model `base`, changed by the file `overrides`."""
-    config, start = read_recipe(DelgConfig, find_recipe(base, "delg"), overrides, _SHAPE_OF_HEADS)
-    groups, singles = read_photos(labelled, unlabelled)
-    return train(
-        DelgTask(config, groups, singles, None if from_scratch else start), config.loop, out
+    config, start = read_recipe(
+        DelgConfig, find_recipe(base, "delg"), overrides, _SHAPE_OF_HEADS, from_scratch=from_scratch
     )
+    groups, singles = read_photos(labelled, unlabelled)
+    return train(DelgTask(config, groups, singles, start), config.loop, out)

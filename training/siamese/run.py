@@ -38,13 +38,16 @@ def train_siamese(
     if base == "koch":
         config, start = read_config(SiameseConfig, KOCH, overrides), None
     else:
-        config, start = read_recipe(SiameseConfig, find_recipe(base, "siamese"), overrides, _SHAPE)
+        recipe = find_recipe(base, "siamese")
+        config, start = read_recipe(
+            SiameseConfig, recipe, overrides, _SHAPE, from_scratch=from_scratch
+        )
     training, held_out = _read(labelled, unlabelled, config)
     if trials:
         from training.siamese.search import search
 
         return search(config, training, held_out, out, trials)
-    task = SiameseTask(config, training, held_out, None if from_scratch else start)
+    task = SiameseTask(config, training, held_out, start)
     return train(task, config.loop, out)
 
 
