@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+import onnxscript.optimizer
 import torch
 from onnx import ModelProto
 from torch import nn
@@ -60,7 +61,11 @@ def to_onnx(network: nn.Module, inputs: Arrays, outputs: list[str]) -> ModelProt
             dynamo=True,
             verbose=False,
         )
-    assert program is not None
+        assert program is not None
+        # Only a weight that is stored as it is used can go into INT8.
+        onnxscript.optimizer.fold_constants(
+            program.model, should_fold=lambda node: node.op_type in ("Slice", "Transpose") or None
+        )
     model = program.model_proto
     graph = Rewrite(model)
     # TensorRT takes uint8 only into a Cast, so the batch's size is read after that.

@@ -12,6 +12,11 @@ PATCH = 14
 HEAD_WIDTH = 64
 
 
+def head_masks(width: int) -> Tensor:
+    """(heads, width): 1 on each head's own channels."""
+    return (torch.arange(width) // HEAD_WIDTH == torch.arange(width // HEAD_WIDTH)[:, None]).float()
+
+
 class Block(nn.Module):
     def __init__(self, width: int, gelu: str = "none") -> None:
         super().__init__()
@@ -25,17 +30,31 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, class_token_only: bool = False) -> Tensor:
         """(B, N, C) -> (B, N, C), or (B, 1, C) where nothing reads the patch tokens any more."""
-        qkv = self.qkv(self.norm1(x)).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
-        q, k, v = qkv.split(qkv.shape[1] // 3, dim=1)
         if class_token_only:
-            x, q = x[:, :1], q[:, :, :1]
+            x = x[:, :1] + self.proj(self._attend_from_first(self.norm1(x)))
+        else:
+            x = x + self.proj(self._attend(self.norm1(x)))
+        return x + self.fc2(F.gelu(self.fc1(self.norm2(x)), approximate=self.gelu))
+
+    def _attend(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(x).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
+        q, k, v = qkv.split(qkv.shape[1] // 3, dim=1)
         # The usual 1/sqrt(64) is folded into the query weights when they are loaded.
         if torch.compiler.is_exporting():
             mixed = (q @ k.transpose(2, 3)).softmax(-1) @ v
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, scale=1.0)
-        x = x + self.proj(mixed.transpose(1, 2).flatten(2))
-        return x + self.fc2(F.gelu(self.fc1(self.norm2(x)), approximate=self.gelu))
+        return mixed.transpose(1, 2).flatten(2)
+
+    def _attend_from_first(self, x: Tensor) -> Tensor:
+        """The first row of `_attend`. One query needs no key or value for each token."""
+        weight, bias, width = self.qkv.weight, self.qkv.bias, x.shape[-1]
+        q, k, v = (slice(start, start + width) for start in (0, width, 2 * width))
+        masks = head_masks(width).to(x)
+        # The keys' bias would raise all of a head's scores alike.
+        directions = (F.linear(x[:, :1], weight[q], bias[q]) * masks) @ weight[k]
+        pooled = (directions @ x.transpose(1, 2)).softmax(-1) @ x
+        return (F.linear(pooled, weight[v], bias[v]) * masks).sum(dim=1, keepdim=True)
 
 
 class VisionTransformer(nn.Module):

@@ -16,7 +16,7 @@ from training.delg.losses import DelgObjective, arcface, corresponding_cells
 from training.delg.model import Delg, Extraction, Whitening
 from training.resnet import generalised_mean
 from training.views import view_pair
-from training.vit import VisionTransformer
+from training.vit import Block, VisionTransformer
 
 
 def narrow_delg(depths=(1, 1, 1, 1), **settings):
@@ -122,3 +122,9 @@ def test_a_trained_checkpoint_exports_and_serves(delg_files, photos, tmp_path):
     assert (tmp_path / "run/curves.png").read_bytes().startswith(b"\x89PNG")
     unfinished = embedx("export", tmp_path / "run/resume.safetensors", status=1)
     assert "unfinished run" in unfinished.stderr
+
+
+def test_the_class_token_alone_is_the_first_row_of_the_whole_block():
+    torch.manual_seed(0)
+    block, tokens = Block(192), torch.randn(2, 7, 192)
+    assert torch.allclose(block(tokens, class_token_only=True), block(tokens)[:, :1], atol=1e-5)
