@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 PRODUCTS = ("Conv", "MatMul", "Gemm")
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
@@ -138,15 +138,17 @@ class Rewrite:
         self.nodes.append(copy)
         return copy
 
-    def finish(self) -> ModelProto:
+    def finish(self, outputs: Sequence[ValueInfoProto] = ()) -> ModelProto:
+        """With the source's outputs, or only these of them."""
         old = self.source.graph
-        used, nodes = {value.name for value in old.output}, []
+        outputs = outputs or old.output
+        used, nodes = {value.name for value in outputs}, []
         for node in reversed(self.nodes):
             if used.intersection(node.output):
                 used.update(node.input)
                 nodes.append(node)
         model = helper.make_model(
-            helper.make_graph(nodes[::-1], old.name, old.input, old.output),
+            helper.make_graph(nodes[::-1], old.name, old.input, outputs),
             opset_imports=self.source.opset_import,
             ir_version=self.source.ir_version,
             producer_name="embedx",

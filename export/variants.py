@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
+from export.details import with_optional_details
 from export.draft import Draft
 from export.errors import ExportError
 from export.fp16 import to_fp16, without_fp16
@@ -76,7 +77,7 @@ class Variants:
             peaks = tensor_peaks(model, inputs)
             model = to_fp16(model, peaks)
         else:
-            model = fuse(model)
+            model = with_optional_details(fuse(model))
         figures = {
             "int8_share": result.share,
             "float_layers": result.float_layers,

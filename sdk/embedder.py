@@ -14,7 +14,7 @@ from PIL import Image
 
 from sdk.backends.base import Backend, BackendInfo, finite
 from sdk.backends.select import Request, open_backend
-from sdk.bundle import find_bundle
+from sdk.bundle import Arrays, find_bundle
 from sdk.errors import BackendError
 from sdk.images import ImageSource, Photo, load_photo
 from sdk.locating import HeatmapRules, Spot, find_spot, patch_scores
@@ -69,9 +69,9 @@ class Embedder:
         batches = chunked(taken, self._tower(IMAGE_GRAPH)[0].batch_size)
         first, batches = spy(batches, 2)
         if len(first) < 2:  # threads would only add their cost
-            return self._joined(self._see(batch)["vector"] for batch in first)
+            return self._joined(map(self._vectors, first))
         threads = thread_budget(self._request.threads)
-        return self._joined(ordered_map(lambda batch: self._see(batch)["vector"], batches, threads))
+        return self._joined(ordered_map(self._vectors, batches, threads))
 
     def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:
         """float32 (n, dimensions), unit rows. Over-long text is cut, with a warning."""
@@ -93,7 +93,7 @@ class Embedder:
         """Where each phrase is in `image`, from one pass over the image."""
         listed = [phrases] if isinstance(phrases, str) else list(phrases)
         vectors, photo = self.embed_texts(listed), self._load(image)
-        seen = self._see([photo])
+        seen = self._see([photo], details=True)
         spots = [
             find_spot(
                 phrase,
@@ -134,10 +134,13 @@ class Embedder:
     def _load(self, image: ImageSource | Photo) -> Photo:
         return image if isinstance(image, Photo) else load_photo(image, min_side=2 * self._side)
 
-    def _see(self, images: Sequence[ImageSource | Photo]) -> dict[str, np.ndarray]:
+    def _vectors(self, images: Sequence[ImageSource | Photo]) -> np.ndarray:
+        return self._see(images, details=False)["vector"]
+
+    def _see(self, images: Sequence[ImageSource | Photo], *, details: bool) -> Arrays:
         resample = self.bundle.manifest.settings["resample"]
         pixels = np.stack([self._load(image).squashed(self._side, resample) for image in images])
-        outputs = self._tower(IMAGE_GRAPH)[0].run({"image": pixels})
+        outputs = self._tower(IMAGE_GRAPH)[0].run({"image": pixels}, details=details)
         finite(outputs["vector"])
         return outputs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 
@@ -12,13 +13,14 @@ from torch import Tensor, nn
 
 from engines.backbones import read_backbone, read_tokenizer
 from sdk.locating import HeatmapRules
-from training.vit import HEAD_WIDTH, Block
+from training.vit import HEAD_WIDTH, Block, head_masks
 
 SIDE = 224
 LENGTH = 64  # it was trained on texts padded to this, and reads the last place
 TABLE = "text_model.embeddings.token_embedding.weight"
 HEATMAP = HeatmapRules(centre=0.5)
 _SMOOTHING = 0.8  # in patches
+_HEAD = "vision_model.head"
 
 Weights = dict[str, Tensor]
 
@@ -91,11 +93,31 @@ class TextTower(nn.Module):
         return F.normalize(self.head(self.norm(x[:, 0])), dim=-1)
 
 
+class _Head(nn.Module):
+    """The pooling head, but for its attention."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        values = {
+            f"v.{kind}": weights[f"{_HEAD}.attention.in_proj_{kind}"].chunk(3)[2]
+            for kind in ("weight", "bias")
+        }
+        self.values = _linear(values, "v")
+        self.proj = _linear(weights, f"{_HEAD}.attention.out_proj")
+        self.norm = _norm(weights, f"{_HEAD}.layernorm")
+        self.fc1, self.fc2 = (_linear(weights, f"{_HEAD}.mlp.fc{number}") for number in (1, 2))
+
+    def forward(self, values: Tensor) -> Tensor:
+        x = self.proj(values)
+        x = x + self.fc2(F.gelu(self.fc1(self.norm(x)), approximate="tanh"))
+        return F.normalize(x, dim=-1)
+
+
 class ImageTower(nn.Module):
     def __init__(self, weights: Weights, background: Tensor) -> None:
         """`background` is the text tower's vector for that word."""
         super().__init__()
-        embeddings, head = "vision_model.embeddings", "vision_model.head"
+        embeddings = "vision_model.embeddings"
         width, _, patch, _ = weights[f"{embeddings}.patch_embedding.weight"].shape
         self.patches = nn.Conv2d(3, width, patch, patch)
         _load(self.patches, weights, f"{embeddings}.patch_embedding")
@@ -103,15 +125,15 @@ class ImageTower(nn.Module):
         self.blocks = _blocks(weights, "vision_model")
         self.norm = _norm(weights, "vision_model.post_layernorm")
 
-        q, k, v = weights[f"{head}.attention.in_proj_weight"].chunk(3)
-        q_bias, _, v_bias = weights[f"{head}.attention.in_proj_bias"].chunk(3)
+        q, k, _ = weights[f"{_HEAD}.attention.in_proj_weight"].chunk(3)
+        q_bias = weights[f"{_HEAD}.attention.in_proj_bias"][:width]
         # The probe never changes, so each head's attention is one fixed direction.
-        probe = (q @ weights[f"{head}.probe"].ravel() + q_bias) / math.sqrt(HEAD_WIDTH)
+        probe = (q @ weights[f"{_HEAD}.probe"].ravel() + q_bias) / math.sqrt(HEAD_WIDTH)
         self.directions = nn.Parameter((probe[:, None] * k).unflatten(0, (-1, HEAD_WIDTH)).sum(1).T)
-        self.values = _linear({"v.weight": v, "v.bias": v_bias}, "v")
-        self.proj = _linear(weights, f"{head}.attention.out_proj")
-        self.head_norm = _norm(weights, f"{head}.layernorm")
-        self.fc1, self.fc2 = (_linear(weights, f"{head}.mlp.fc{number}") for number in (1, 2))
+        self.register_buffer("masks", head_masks(width))
+        self.picture_head = _Head(weights)
+        # A copy, so that it can go into INT8 while the picture's, which is cheap, stays exact.
+        self.patch_head = copy.deepcopy(self.picture_head)
         along = torch.arange(SIDE // patch) / _SMOOTHING
         blur = (-((along[:, None] - along) ** 2) / 2).exp()
         blur = torch.kron(blur, blur) / blur.sum(dim=1).max() ** 2
@@ -126,23 +148,17 @@ class ImageTower(nn.Module):
             x = block(x)
         return self.norm(x)
 
-    def finish(self, pooled: Tensor) -> Tensor:
-        x = self.proj(pooled)
-        x = x + self.fc2(F.gelu(self.fc1(self.head_norm(x)), approximate="tanh"))
-        return F.normalize(x, dim=-1)
-
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """uint8 (B, S, S, 3) -> the picture's vector (B, C), and one for each patch (B, N, C).
 
         A patch's vector is what the pooling head makes of it alone, blurred with its neighbours'.
         """
         x = self.tokens(image)
-        values = self.values(x)
         attention = (x @ self.directions).transpose(1, 2).softmax(dim=-1)
-        by_head = values.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
-        pooled = (attention[:, :, None] @ by_head).transpose(1, 2).flatten(2)
-        vectors = self.finish(torch.cat([pooled, values], dim=1))
-        patches = self.get_buffer("blur") @ vectors[:, 1:]
+        # Pooled first, so that the picture's vector needs none of the work on patches.
+        by_head = self.picture_head.values(attention @ x) * self.get_buffer("masks")
+        vector = self.picture_head(by_head.sum(dim=1))
+        patches = self.get_buffer("blur") @ self.patch_head(self.patch_head.values(x))
         # Some patches answer to every phrase. Taking out this direction quietens them.
         likeness = (patches * self.background).sum(dim=-1, keepdim=True)
-        return vectors[:, 0], patches - likeness * self.background
+        return vector, patches - likeness * self.background

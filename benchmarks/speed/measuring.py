@@ -20,7 +20,7 @@ from benchmarks.speed import peers
 from benchmarks.speed.contenders import OURS, Contender, Jobs, Setting, fill_store
 from benchmarks.speed.hardware import power_samples
 from benchmarks.speed.results import Row
-from sdk import retriever, timing
+from sdk import embedder, retriever, timing
 from sdk.backends.driver import find_gpu
 from sdk.backends.select import Request
 from sdk.bundle import PRECISIONS, Bundle
@@ -129,6 +129,8 @@ def measure(
     name = bundle.manifest.name
     if bundle.manifest.task == retriever.TASK:
         fill_store(bundle, setting.workload, setting.request.threads)
+    if with_peers and bundle.manifest.task == embedder.TASK:
+        peers.write_plain_graph(bundle, setting.workload)
     entrants: list[tuple[str, Make, Setting]] = [
         ("embedx", OURS[bundle.manifest.task], replace(setting, request=request))
         for request in requests_for(setting.request)

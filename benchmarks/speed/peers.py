@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.speed.contenders import Contender, Jobs, Setting, image_jobs, retrieval_jobs
+from benchmarks.speed.workload import Workload
 from engines.backbones import BACKBONES
 from sdk import embedder, retriever
 from sdk.backends.engine_files import engine_files
@@ -23,6 +24,18 @@ from sdk.backends.onnx_runtime import CUDA_PROVIDER, import_onnxruntime
 from sdk.bundle import Bundle, graph_file
 from sdk.errors import BackendError
 from sdk.machine import thread_budget
+
+_PLAIN_GRAPH = "plain.onnx"
+
+
+def write_plain_graph(bundle: Bundle, workload: Workload) -> None:
+    """The FP32 image graph, spared the work that only `locate` needs, as `embed_images` is."""
+    import onnx  # here, since each contender's process imports this module
+
+    from export.details import without_details
+
+    model = onnx.load_from_string(bundle.read(graph_file(embedder.IMAGE_GRAPH, "fp32")))
+    onnx.save(without_details(model), workload.folder / _PLAIN_GRAPH)
 
 
 class _ImagePeer:
@@ -34,7 +47,7 @@ class _ImagePeer:
         self._setting, self._bundle = setting, Bundle(setting.bundle)
         self._threads = thread_budget(setting.request.threads)
         self._pool = ThreadPoolExecutor(self._threads)
-        self._graph = str(setting.bundle / graph_file(embedder.IMAGE_GRAPH, "fp32"))
+        self._graph = str(setting.workload.folder / _PLAIN_GRAPH)
         self._network = self._load()
         self._embed(setting.workload.small[:1])
 

@@ -30,8 +30,11 @@ class Backend(Protocol):
     def batch_size(self) -> int:
         """How many items keep the hardware busy. `run` takes any number."""
 
-    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        """Batched inputs by name to batched outputs by name. Safe from several threads."""
+    def run(self, inputs: Mapping[str, np.ndarray], *, details: bool = True) -> Arrays:
+        """Batched inputs by name to batched outputs by name. Safe from several threads.
+
+        With no `details`, only the first output is sure to come, which saves time.
+        """
 
     def close(self) -> None: ...
 
@@ -57,5 +60,6 @@ def finite(vectors: np.ndarray) -> np.ndarray:
     return vectors
 
 
-def empty_outputs(graph: Graph, count: int) -> Arrays:
-    return {name: np.empty((count, *t.shape), t.dtype) for name, t in graph.outputs.items()}
+def empty_outputs(graph: Graph, count: int, *, details: bool) -> Arrays:
+    wanted = list(graph.outputs.items())[: None if details else 1]
+    return {name: np.empty((count, *tensor.shape), tensor.dtype) for name, tensor in wanted}

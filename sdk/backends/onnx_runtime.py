@@ -19,6 +19,7 @@ from sdk.parallel import taking_a_core
 from sdk.timing import stage
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+DETAILS_SWITCH = "with_details"  # an optional input of the CPU's graphs
 BOTH_INSTALLED = (
     "onnxruntime and onnxruntime-gpu are both installed and overwrite each other; "
     "run `pip uninstall onnxruntime onnxruntime-gpu`, then install one"
@@ -87,13 +88,16 @@ class OnnxRuntime:
         self.batch_size = 1 if gpu is None else graph.max_batch
         _LIVE.add(self)
 
-    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        outputs = empty_outputs(self._graph, count := count_items(self._graph, inputs))
+    def run(self, inputs: Mapping[str, np.ndarray], *, details: bool = True) -> Arrays:
+        count = count_items(self._graph, inputs)
+        outputs = empty_outputs(self._graph, count, details=details)
         for start in range(0, count, self.batch_size):
             part = slice(start, start + self.batch_size)
             feed = {name: np.ascontiguousarray(array[part]) for name, array in inputs.items()}
             with taking_a_core() as working:
                 session = self._session(is_crowded=2 * working > self._threads)
+                if any(x.name == DETAILS_SWITCH for x in session.get_overridable_initializers()):
+                    feed[DETAILS_SWITCH] = np.array(details)
                 try:
                     with stage("network"):
                         results = session.run(list(outputs), feed)

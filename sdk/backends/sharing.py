@@ -17,6 +17,7 @@ from sdk.bundle import Arrays, Graph
 class _Request:
     inputs: Mapping[str, np.ndarray]
     count: int
+    details: bool
     outputs: Arrays | None = None
 
 
@@ -28,10 +29,10 @@ class Sharing:
         self._turn, self._waiting = threading.Lock(), dict[_Request, None]()
         self._process = os.getpid()
 
-    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        own = _Request(inputs, count_items(self._graph, inputs))
+    def run(self, inputs: Mapping[str, np.ndarray], *, details: bool = True) -> Arrays:
+        own = _Request(inputs, count_items(self._graph, inputs), details)
         if not 0 < own.count < self.batch_size or os.getpid() != self._process:
-            return self.backend.run(inputs)
+            return self.backend.run(inputs, details=details)
         self._waiting[own] = None
         try:
             with self._turn:
@@ -57,7 +58,8 @@ class Sharing:
                 batch.append(other)
                 total += other.count
         outputs = self.backend.run(
-            {name: np.concatenate([each.inputs[name] for each in batch]) for name in own.inputs}
+            {name: np.concatenate([each.inputs[name] for each in batch]) for name in own.inputs},
+            details=any(each.details for each in batch),
         )
         start = 0
         for each in batch:

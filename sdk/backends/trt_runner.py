@@ -42,9 +42,9 @@ class TensorRT:
             raise
         self.batch_size = self._engine.max_batch * _BATCH_LANES
 
-    def run(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+    def run(self, inputs: Mapping[str, np.ndarray], *, details: bool = True) -> Arrays:
         count = count_items(self._graph, inputs)
-        outputs = empty_outputs(self._graph, count)
+        outputs = empty_outputs(self._graph, count, details=details)
         engine = self._engine
         if engine.pid != os.getpid():
             raise BackendError("CUDA does not survive a fork; load the model in each worker")

@@ -106,12 +106,18 @@ def test_phrases_are_located_in_the_upright_original_from_one_pass(embedder, tmp
     exif[0x0112] = 6
     scene.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "scene.jpg", exif=exif)
     passes, see = [], embedder._see
-    monkeypatch.setattr(embedder, "_see", lambda images: passes.append(1) or see(images))
+    monkeypatch.setattr(embedder, "_see", lambda *a, **k: passes.append(1) or see(*a, **k))
     cat, cup = embedder.locate(tmp_path / "scene.jpg", ["a cat", "a cup of coffee"])
     assert len(passes) == 1 and cat.heatmap.shape == (500, 1200)
     assert 50 < cat.point[0] < 500 and 700 < cup.point[0] < 1150
     (x, y), (x0, y0, x1, y1) = cup.point, cup.box
     assert 500 < x0 <= x <= x1 and y0 <= y <= y1 and cup.heatmap[int(y), int(x)] > 0.99
+
+
+def test_a_picture_has_one_vector_with_its_patches_or_without(embedder):
+    cat = sample("chelsea.png")
+    similarity = embedder.embed_images(cat)[0] @ embedder.embed_texts("a cat")[0]
+    assert embedder.locate(cat, "a cat").similarity == pytest.approx(similarity, abs=1e-6)
 
 
 def test_the_papers_heatmap_weighs_the_largest_signed_entries():

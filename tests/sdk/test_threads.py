@@ -19,14 +19,14 @@ def test_requests_that_queue_up_share_a_batch_and_each_gets_its_own_rows(fails_o
     expected, run = backend.run({"image": images})["vector"], backend.run
     sharing, began = Sharing(backend, tiny_graph()), threading.Event()
 
-    def busy(inputs):
+    def busy(inputs, details):
         sizes.append(len(inputs["image"]))
         began.set()
         while len(sizes) == 1 and len(sharing._waiting) < 5:
             began.wait()
         if fails_once and len(sizes) == 2:
             raise BackendError("once")
-        return run(inputs)
+        return run(inputs, details=details)
 
     monkeypatch.setattr(backend, "run", busy)
     with ThreadPoolExecutor(5) as pool:
