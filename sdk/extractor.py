@@ -13,7 +13,15 @@ from sdk.bundle import Arrays, Bundle
 from sdk.codebook import Bag, Codebook
 from sdk.geometry import LocalFeatures
 from sdk.images import Photo
-from sdk.local import KINDS, QUERY_POINTS, STORED_POINTS, LocalCoder, attentive, root_sift
+from sdk.local import (
+    KINDS,
+    QUERY_POINTS,
+    STORED_POINTS,
+    STORED_SAMPLING,
+    LocalCoder,
+    attentive,
+    root_sift,
+)
 from sdk.screening import QueryWords
 
 GRAPH = "delg"
@@ -55,7 +63,7 @@ class Extractor:
         features = []
         for photo, pixels, outputs in zip(photos, inputs, self._run(inputs), strict=True):
             if self._uses_sift:
-                local = root_sift(photo, STORED_POINTS)
+                local = root_sift(photo, STORED_POINTS, STORED_SAMPLING)
             else:
                 local = attentive(photo, pixels, outputs, self._threshold)
             features.append(StoredFeatures(outputs["global"], local.size, *self.coder.pack(local)))
@@ -76,6 +84,6 @@ class Extractor:
     def _run(self, inputs: list[np.ndarray]) -> list[Arrays]:
         if not inputs:
             return []
-        outputs = self.backend.run({"image": np.stack(inputs)})
+        outputs = self.backend.run({"image": np.stack(inputs)}, details=not self._uses_sift)
         finite(outputs["global"])
         return [{name: rows[i] for name, rows in outputs.items()} for i in range(len(inputs))]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from sdk.bundle import Arrays
 from sdk.codebook import Bag, Codebook, aggregate
@@ -18,7 +20,11 @@ from sdk.timing import stage
 
 STORED_POINTS = 1100  # keeps an image's features, inverted file included, under 32 kB
 QUERY_POINTS = 1500
+# OpenCV's SIFT doubles its input, which is finer than its first blur needs. With image and blur
+# reduced alike, it finds points of the same sizes in 60% of the time.
+STORED_SAMPLING = 0.75
 _SMALLEST_SIDE = 32  # below it, an image has no local features
+_SIGMA = 1.6  # SIFT's first blur
 _LEAST_CONTRAST = 3.0  # grey levels around a cell of the network
 _WORDS_PER_QUERY_POINT = 5
 _FULL_SCALE = 65535
@@ -55,23 +61,26 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 
 
 @stage("local features")
-def root_sift(photo: Photo, count: int) -> LocalFeatures:
+def root_sift(photo: Photo, count: int, sampling: float = 1.0) -> LocalFeatures:
     """The `count` strongest points, strongest first."""
     points: Sequence[cv2.KeyPoint] = ()
+    width, height = (math.ceil(side * sampling) for side in photo.pixels.size)
     if min(photo.pixels.size) >= _SMALLEST_SIDE:
+        grey = photo.pixels.convert("L").resize((width, height), Image.Resampling.LANCZOS)
         # Half of OpenCV's default contrast, or dim and blurred photos get too few points.
-        detector = cv2.SIFT.create(nfeatures=count, contrastThreshold=0.02)
-        points, raw = detector.detectAndCompute(np.asarray(photo.pixels.convert("L")), None)
+        detector = cv2.SIFT.create(count, contrastThreshold=0.02, sigma=_SIGMA * sampling)
+        points, raw = detector.detectAndCompute(np.asarray(grey), None)
     if not points:
         raw = np.zeros((0, 128), np.float32)
     table = np.array([(*p.pt, p.angle, p.size, p.response) for p in points]).reshape(-1, 5)
     order = np.lexsort((*table.T[:3], -table[:, 4]))[:count]
     table, raw = table[order], raw[order]
+    centred = table[:, :2] + 0.25  # half a pixel to its centre, less SIFT's own bias
     return LocalFeatures(
         size=photo.pixels.size,
-        positions=table[:, :2] + 0.25,  # half a pixel to its centre, less SIFT's own bias
+        positions=centred / (width, height) * photo.pixels.size,
         descriptors=unit_rows(np.sqrt(raw)),
-        frames=np.column_stack([np.radians(table[:, 2]), np.log(table[:, 3])]),
+        frames=np.column_stack([np.radians(table[:, 2]), np.log(table[:, 3] / sampling)]),
     )
 
 
