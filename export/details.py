@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from export.graphs import Rewrite
 from sdk.backends.onnx_runtime import DETAILS_SWITCH
@@ -17,24 +19,11 @@ def without_details(model: ModelProto) -> ModelProto:
 
 def with_optional_details(model: ModelProto) -> ModelProto:
     """onnxruntime runs every node, whatever is asked of it, so these go under a switch."""
-    if len(details := model.graph.output[1:]) == 0:
+    if not (details := model.graph.output[1:]):
         return model
     lean = without_details(model)
-    computed = {name for node in lean.graph.node for name in node.output}
-    nodes = [node for node in model.graph.node if node.output[0] not in computed]
-    # onnxruntime fuses and packs a weight only within the graph that holds it.
-    used = {name for node in nodes for name in node.input}
-    wanted = helper.make_graph(nodes, "details", [], [])
-    wanted.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name in used)
-    _rename_own_tensors(wanted)
-    skipped = helper.make_graph([], "no details", [], [])
-    for value in details:
-        kind = value.type.tensor_type.elem_type
-        nothing = helper.make_tensor(value.name, kind, [0], [])
-        skipped.node.append(helper.make_node("Constant", [], [f"no/{value.name}"], value=nothing))
-        skipped.output.append(helper.make_tensor_value_info(f"no/{value.name}", kind, None))
-        wanted.output.append(helper.make_tensor_value_info(f"details/{value.name}", kind, None))
-        lean.graph.output.append(helper.make_tensor_value_info(value.name, kind, None))
+    wanted, skipped = _the_rest(model.graph, lean.graph), _no_items(details)
+    lean.graph.output.extend(details)
     names = [value.name for value in details]
     lean.graph.node.append(
         helper.make_node("If", [DETAILS_SWITCH], names, then_branch=wanted, else_branch=skipped)
@@ -44,11 +33,29 @@ def with_optional_details(model: ModelProto) -> ModelProto:
     return lean
 
 
-def _rename_own_tensors(branch: GraphProto) -> None:
-    """A branch may not reuse a name of the graph around it."""
-    own = {tensor.name for tensor in branch.initializer}
-    own.update(name for node in branch.node for name in node.output if name)
-    for tensor in branch.initializer:
-        tensor.name = f"details/{tensor.name}"
+def _the_rest(whole: GraphProto, lean: GraphProto) -> GraphProto:
+    computed = {name for node in lean.node for name in node.output}
+    nodes = [node for node in whole.node if node.output[0] not in computed]
+    # onnxruntime fuses and packs a weight only within the graph that holds it.
+    used = {name for node in nodes for name in node.input}
+    weights = [tensor for tensor in whole.initializer if tensor.name in used]
+    branch = helper.make_graph(nodes, "details", [], whole.output[1:], weights)
+    # A branch may not reuse a name of the graph around it.
+    own = {tensor.name for tensor in weights} | {name for node in nodes for name in node.output}
+    renamed = {name: f"details/{name}" for name in own if name}
+    for named in (*branch.initializer, *branch.output):
+        named.name = renamed[named.name]
     for names in (names for node in branch.node for names in (node.input, node.output)):
-        names[:] = [f"details/{name}" if name in own else name for name in names]
+        names[:] = [renamed.get(name, name) for name in names]
+    return branch
+
+
+def _no_items(details: Sequence[ValueInfoProto]) -> GraphProto:
+    branch = helper.make_graph([], "no details", [], [])
+    for value in details:
+        name, tensor = f"no details/{value.name}", value.type.tensor_type
+        shape = [0, *(dim.dim_value for dim in tensor.shape.dim[1:])]
+        nothing = helper.make_tensor(name, tensor.elem_type, shape, [])
+        branch.node.append(helper.make_node("Constant", [], [name], value=nothing))
+        branch.output.append(helper.make_tensor_value_info(name, tensor.elem_type, shape))
+    return branch

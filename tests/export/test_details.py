@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 from export.details import with_optional_details, without_details
@@ -45,7 +46,8 @@ def test_details_are_computed_only_when_wanted(backend):
 
 
 def test_a_program_that_knows_of_no_switch_gets_every_output():
-    session = create_session(with_optional_details(network()).SerializeToString(), 1)
+    onnx.checker.check_model(model := with_optional_details(network()), full_check=True)
+    session = create_session(model.SerializeToString(), 1)
     assert [value.name for value in session.get_inputs()] == ["x"]
     assert [x.tolist() for x in session.run(None, GOOD)] == [[[0, -2]], [[10, 14]]]
 
