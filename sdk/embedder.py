@@ -132,7 +132,7 @@ class Embedder:
         return TextInputs(self.bundle)
 
     def _load(self, image: ImageSource | Photo) -> Photo:
-        return image if isinstance(image, Photo) else load_photo(image, min_side=2 * self._side)
+        return image if isinstance(image, Photo) else load_photo(image, for_side=self._side)
 
     def _vectors(self, images: Sequence[ImageSource | Photo]) -> np.ndarray:
         return self._see(images, details=False)["vector"]

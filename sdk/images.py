@@ -23,6 +23,7 @@ ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Imag
 Box: TypeAlias = tuple[float, float, float, float]
 
 MAX_PIXELS = 250_000_000
+_MARGIN = 1.5  # keeps the final resize, not the decoder, in charge of the result
 
 # A fixed list, because some of Pillow's other readers run programs: EPS starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
@@ -62,14 +63,14 @@ def load_photo(
     source: ImageSource,
     *,
     max_side: int | None = None,
-    min_side: int | None = None,
+    for_side: int | None = None,
     box: Sequence[float] | None = None,
     paper: int = 255,
 ) -> Photo:
     """Decode `source`, turn it upright, crop it to `box`, and reduce it.
 
-    Its longer side is reduced to `max_side`, or its shorter one to `min_side`. `paper` is the grey
-    that shows where the image is transparent.
+    Its longer side is reduced to `max_side`. One that will be squashed to `for_side` is only
+    halved, as often as does no harm. `paper` is the grey that shows where it is transparent.
     """
     name = describe(source)
     try:
@@ -79,12 +80,12 @@ def load_photo(
             size = _upright_size(image)
             region = _clip(box, size)
             shortest, longest = sorted([region[2] - region[0], region[3] - region[1]])
-            scale = min(1.0, (max_side or longest) / longest, (min_side or shortest) / shortest)
-            if image is not source:
-                # JPEGs decode far faster at 1/2, 1/4 or 1/8. The margin keeps the final resize,
-                # not the decoder, in charge of the result.
-                width, height = (math.ceil(side * scale * 1.5) for side in image.size)
+            scale = min(1.0, for_side / shortest if for_side else (max_side or longest) / longest)
+            if image is not source:  # JPEGs decode far faster at 1/2, 1/4 or 1/8
+                width, height = (math.ceil(side * scale * _MARGIN) for side in image.size)
                 image.draft(None, (width, height))
+            if for_side:
+                scale = min(1.0, 2 ** math.ceil(math.log2(scale * _MARGIN)))
             image.load()
             upright = _to_rgb(ImageOps.exif_transpose(image), paper)
             return Photo(_cut(upright, size, region, scale), region)

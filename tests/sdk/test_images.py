@@ -113,6 +113,19 @@ def test_a_fine_pattern_is_averaged_not_aliased():
         assert np.abs(squashed - 127.5).max() < 8
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "BMP"])
+@pytest.mark.parametrize(
+    ("size", "halved"),
+    [((640, 480), (640, 480)), ((896, 672), (448, 336)), ((4000, 3000), (500, 375))],
+)
+def test_a_photo_for_a_network_is_halved_and_squashes_as_the_whole_does(kind, size, halved):
+    file = io.BytesIO()
+    Image.effect_mandelbrot(size, (-2, -1, 1, 1), 30).save(file, kind)
+    photo, whole = load_photo(file.getvalue(), for_side=224), load_photo(file.getvalue())
+    assert (photo.pixels.size, photo.box) == (halved, (0, 0, *size))
+    assert np.abs(photo.squashed(224).astype(int) - whole.squashed(224)).mean() < 1
+
+
 def test_the_callers_image_is_left_as_it_was():
     image = Image.open(io.BytesIO(encoded(sample("coffee.png", 600), "JPEG")))
     load_photo(image, max_side=32)
