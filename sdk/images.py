@@ -79,16 +79,13 @@ def load_photo(
             _check_size(image.size, name)
             size = _upright_size(image)
             region = _clip(box, size)
-            shortest, longest = sorted([region[2] - region[0], region[3] - region[1]])
-            scale = min(1.0, for_side / shortest if for_side else (max_side or longest) / longest)
+            wanted, kept = _scales(region, max_side, for_side)
             if image is not source:  # JPEGs decode far faster at 1/2, 1/4 or 1/8
-                width, height = (math.ceil(side * scale * _MARGIN) for side in image.size)
+                width, height = (math.ceil(side * wanted * _MARGIN) for side in image.size)
                 image.draft(None, (width, height))
-            if for_side:
-                scale = min(1.0, 2 ** math.ceil(math.log2(scale * _MARGIN)))
             image.load()
             upright = _to_rgb(ImageOps.exif_transpose(image), paper)
-            return Photo(_cut(upright, size, region, scale), region)
+            return Photo(_cut(upright, size, region, kept), region)
     except InputError:
         raise
     except Exception as error:  # decoders raise anything from OSError to SyntaxError on bad data
@@ -189,6 +186,16 @@ def _clip(box: Sequence[float] | None, size: tuple[int, int]) -> Box:
             "give (x0, y0, x1, y1) in pixels of the upright image"
         )
     return x0, y0, x1, y1
+
+
+def _scales(region: Box, max_side: int | None, for_side: int | None) -> tuple[float, float]:
+    """The scale that is wanted in the end, and the one at which the photo is kept until then."""
+    shortest, longest = sorted([region[2] - region[0], region[3] - region[1]])
+    if for_side:
+        wanted = min(1.0, for_side / shortest)
+        return wanted, min(1.0, 2 ** math.ceil(math.log2(wanted * _MARGIN)))
+    wanted = min(1.0, (max_side or longest) / longest)
+    return wanted, wanted
 
 
 @stage("resize")
