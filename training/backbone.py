@@ -68,7 +68,8 @@ class Remembering:
         for rows in missing.split(_CHUNK) if len(missing) else []:
             results = self._network(images[rows]).half().cpu()
             new |= {keys[row]: result for row, result in zip(rows.tolist(), results, strict=True)}
-        found = torch.stack([new[key] if key in new else self._known[key] for key in keys])
+        with torch.autocast("cpu", enabled=False):  # in bfloat16, it refuses to stack halves
+            found = torch.stack([new[key] if key in new else self._known[key] for key in keys])
         if (len(self._known) + len(new)) * found[0].nbytes <= _CACHE_BYTES:
             self._known |= new
         return found.to(images.device).float()
