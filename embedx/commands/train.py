@@ -75,7 +75,7 @@ def siamese(as_json: bool, **options: Any) -> None:
     """Train a model for sdk.Verifier.
 
     DATA is a folder with a subfolder for each class, or Omniglot's folder. --model is photos,
-    omniglot for drawings, or koch for the paper's settings.
+    omniglot for drawings, koch for the paper's settings, or koch-quick for its network on a CPU.
     """
     from training.siamese.run import train_siamese
 

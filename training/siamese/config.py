@@ -17,6 +17,8 @@ class ModelConfig(Settings, frozen=True):
     filters: tuple[PositiveCount, ...] = (64, 128, 128, 256)
     kernels: tuple[PositiveCount, ...] = (10, 7, 4, 4)
     width: PositiveCount = 4096
+    # Of Koch's tower. His own saturates the sigmoid layer, which then takes long to learn.
+    initialisation: Literal["koch", "he"] = "koch"
     # The compact tower concatenates its vectors for all 8 rotations and flips. Needs data.turns.
     symmetries: bool = False
     trainable_stages: Count = 0  # of a backbone, counted from its end

@@ -15,6 +15,11 @@ def _as_floats(drawings: Tensor) -> Tensor:
     return drawings.float().permute(0, 3, 1, 2) / 255
 
 
+def _channels_last(pixels: Tensor) -> Tensor:
+    """A third faster on a CPU."""
+    return pixels if torch.compiler.is_exporting() else pixels.to(memory_format=torch.channels_last)
+
+
 class KochTower(nn.Module):
     """Unpadded convolutions, each but the last pooled, and a sigmoid layer."""
 
@@ -39,16 +44,22 @@ class KochTower(nn.Module):
         )
         for layer in self.layers:
             if isinstance(layer, nn.Conv2d | nn.Linear):
-                initialise_as_koch(layer)
+                (initialise_as_koch if config.initialisation == "koch" else _initialise_as_he)(layer)
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.layers(_as_floats(image))
+        return self.layers(_channels_last(_as_floats(image)))
 
 
 def initialise_as_koch(layer: nn.Conv2d | nn.Linear) -> None:
     assert layer.bias is not None
     nn.init.normal_(layer.weight, 0, 0.01 if isinstance(layer, nn.Conv2d) else 0.2)
     nn.init.normal_(layer.bias, 0.5, 0.01)
+
+
+def _initialise_as_he(layer: nn.Conv2d | nn.Linear) -> None:
+    assert layer.bias is not None
+    nn.init.kaiming_normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
 
 
 class CompactTower(nn.Module):
@@ -87,9 +98,7 @@ class CompactTower(nn.Module):
             pixels = torch.cat([pixels, pixels.transpose(2, 3)], dim=1)
         views = pixels.shape[1]
         pixels = pixels.reshape(-1, 1, *pixels.shape[2:])
-        if not torch.compiler.is_exporting():  # a third faster on a CPU
-            pixels = pixels.to(memory_format=torch.channels_last)
-        vectors = F.normalize(self.layers(pixels).float(), dim=-1)
+        vectors = F.normalize(self.layers(_channels_last(pixels)).float(), dim=-1)
         return vectors.reshape(-1, views * self.width) / views**0.5
 
 

@@ -18,6 +18,7 @@ from training.siamese.omniglot import RUN_ALPHABETS, Alphabet, read_alphabets
 from training.siamese.task import SiameseTask
 
 KOCH = Path(__file__).with_name("koch.toml")
+_KOCH_CONFIGS = {"koch": [KOCH], "koch-quick": [KOCH, KOCH.with_name("koch-quick.toml")]}
 _SHAPE = ("tower", "side", "filters", "kernels", "width")
 
 
@@ -31,12 +32,12 @@ def train_siamese(
     from_scratch: bool = False,
     trials: int = 0,
 ) -> Trained | None:
-    """Train with the config of `base`, "koch" or a shipped model, changed by the file `overrides`.
+    """Train with the config of `base`, Koch's or a shipped model's, changed by the file `overrides`.
 
     With `trials`, search for the settings, and return the best run.
     """
-    if base == "koch":
-        config, start = read_config(SiameseConfig, KOCH, overrides), None
+    if base in _KOCH_CONFIGS:
+        config, start = read_config(SiameseConfig, *_KOCH_CONFIGS[base], overrides), None
     else:
         recipe = find_recipe(base, "siamese")
         config, start = read_recipe(

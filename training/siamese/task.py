@@ -86,12 +86,15 @@ class SiameseTask:
         return groups
 
     def initialise(self) -> None:
-        """Load `start`, or start the head as a plain L1 distance (except for Koch's tower)."""
+        """Load `start`, or start the head as a plain L1 distance (except in Koch's own start)."""
         if self._start is not None:
             load_trained_state(self.model, trained_state(self.model) | self._start.part("model"))
         elif self.config.model.tower != "koch":
             self.model.head.weight.fill_(-16 / self.model.tower.width**0.5)
             self.model.head.bias.fill_(10)
+        elif self.config.model.initialisation == "he":
+            self.model.head.weight.fill_(-64 / self.model.tower.width)
+            self.model.head.bias.fill_(5)
 
     def validate(self) -> dict[str, float]:
         runs = [self._logits(run) for run in self._runs]
