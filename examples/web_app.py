@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import base64
 import io
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, Response
 
 import sdk
 
@@ -36,18 +37,24 @@ def make_app(retriever: sdk.Retriever) -> FastAPI:
         except sdk.ImageError:
             jpeg.truncate(0)  # its file has moved; the hit still stands
         return {
-            "name": Path(hit.id).name.encode(errors="replace").decode(),
+            "name": Path(hit.id).name if hit.id == hit.path else hit.id,
             "outline": hit.outline,
             "metadata": hit.metadata,
             "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
         }
+
+    def answer(photo: bytearray) -> Response:
+        """Every product in the photo or, if none is verified, the most similar ones."""
+        hits = retriever.find_all(photo) or retriever.search(photo, 4)
+        # json.dumps escapes a file name that is not valid Unicode, which FastAPI would refuse.
+        return Response(json.dumps([shown(hit) for hit in hits]), media_type="application/json")
 
     @app.get("/")
     def page() -> FileResponse:
         return FileResponse(Path(__file__).with_suffix(".html"))
 
     @app.post("/search")
-    async def search(request: Request) -> list[dict[str, Any]]:
+    async def search(request: Request) -> Response:
         photo = bytearray()
         async for chunk in request.stream():
             photo += chunk
@@ -55,7 +62,7 @@ def make_app(retriever: sdk.Retriever) -> FastAPI:
                 raise HTTPException(413, f"the photo is over {MAX_BYTES:,} bytes; reduce it")
         try:
             # One Retriever serves all requests, each on a thread.
-            return await run_in_threadpool(lambda: [shown(h) for h in retriever.search(photo, 4)])
+            return await run_in_threadpool(answer, photo)
         except sdk.ImageError as error:
             raise HTTPException(422, error.cause) from error
 

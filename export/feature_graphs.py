@@ -31,7 +31,7 @@ from sdk.features.graphs import (
     SIFT_PREFIX,
     WORDS_GRAPH,
 )
-from sdk.features.sift import Canvas
+from sdk.features.sift import QUERY_KEYPOINTS, Canvas
 from sdk.matching.alignment import Picture, align
 from sdk.matching.geometry import GeometricMatch
 from sdk.preprocess.images import Photo, load_photo
@@ -43,7 +43,6 @@ from training.local_features.sift import Sift
 from training.local_features.words import Words
 from training.state import load_trained_state
 
-QUERY_KEYPOINTS = 1500
 # Height, width and keypoints: for small images, for landscapes and portraits, and for squares.
 CANVASES = ((320, 384, 750), (480, 640, QUERY_KEYPOINTS), (544, 544, QUERY_KEYPOINTS))
 WORDS_BLOCK = 375  # descriptors in one item, so that few keypoints cost little

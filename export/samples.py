@@ -18,7 +18,8 @@ from sdk.bundle.reader import Bundle
 from sdk.bundle.settings import ImageSettings
 from sdk.errors import ImageError, InputError
 from sdk.features.inputs import TextInputs, image_batch, load_image
-from sdk.preprocess.images import ImageSource, load_photo
+from sdk.preprocess.images import load_photo
+from sdk.preprocess.sources import ImageSource
 
 GATE = (
     "astronaut.png",

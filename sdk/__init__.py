@@ -8,8 +8,9 @@ from sdk.backends.base import BackendInfo
 from sdk.embedder import Embedder
 from sdk.errors import BackendError, BundleError, Error, ImageError, InputError, StoreError
 from sdk.gallery import Gallery
-from sdk.preprocess.images import ImageSource
+from sdk.preprocess.sources import ImageSource
 from sdk.results import AddReport, Classification, Failure, Hit, Spot, Verdict
+from sdk.retrieval.tracker import Tracker
 from sdk.retriever import Retriever
 from sdk.verifier import Verifier
 
@@ -32,6 +33,7 @@ __all__ = [
     "Retriever",
     "Spot",
     "StoreError",
+    "Tracker",
     "Verdict",
     "Verifier",
     "__version__",

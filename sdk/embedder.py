@@ -23,7 +23,14 @@ from sdk.bundle.settings import EmbeddingSettings
 from sdk.errors import BackendError
 from sdk.features.heatmap import find_spot, patch_scores
 from sdk.features.inputs import TextInputs, image_batch, load_image
-from sdk.preprocess.images import ImageSource, Photo, is_in_memory, is_one_image
+from sdk.preprocess.images import Photo
+from sdk.preprocess.sources import (
+    Channels,
+    ImageSource,
+    checked_channels,
+    is_in_memory,
+    is_one_image,
+)
 from sdk.preprocess.text import checked_text
 from sdk.results import Spot
 
@@ -44,6 +51,7 @@ class Embedder:
         precision: By default, the fastest that passes the accuracy gate on this machine.
         device: "cpu", "cuda", "cuda:N" or a GPU's number. By default, the first GPU if any.
         threads: CPU threads to use. By default, as many as affinity and quotas allow.
+        channels: The order of an array's channels: "rgb", or "bgr" for OpenCV's frames.
 
     Attributes:
         dimensions: The length of a vector.
@@ -62,7 +70,9 @@ class Embedder:
         precision: Precision | None = None,
         device: str | int | None = None,
         threads: int | None = None,
+        channels: Channels = "rgb",
     ) -> None:
+        self._channels = checked_channels(channels)
         self._request = Request(backend, precision, device, threads)
         self._request.check_gpu()
         self.bundle = find_bundle(DEFAULT_MODEL if model is None else model, EMBEDDING)
@@ -184,7 +194,7 @@ class Embedder:
         return TextInputs(self.bundle)
 
     def _load(self, image: ImageSource | Photo) -> Photo:
-        return load_image(self._settings, image)
+        return load_image(self._settings, image, channels=self._channels)
 
     def _vectors(self, images: Sequence[ImageSource | Photo]) -> np.ndarray:
         return self._run_image_tower(images, details=False)["vector"]

@@ -20,7 +20,8 @@ class Hit:
     Attributes:
         id: The image's id in the store.
         score: What hits are ordered by: `similarity`, plus the evidence of local features.
-        similarity: The cosine between the global vectors of the query and this image.
+        similarity: The cosine between the global vectors of the query and this image. It is 0
+            from `find_all` and trackers, which compute no vector.
         verified: Whether geometry and appearance both show this image's object in the query.
         inliers: The number of keypoint matches that agree with the fitted transform.
         outline: If verified, this image's corners in the query, clockwise from its top left.
@@ -29,6 +30,7 @@ class Hit:
         size: The image's width and height.
         matches: The inliers, each as a point in the query and a point in this image.
         probability: That this image shows the query's object. None for a search by text.
+        track: From a tracker: a number that stays with the object.
     """
 
     id: str
@@ -42,6 +44,23 @@ class Hit:
     size: tuple[int, int]
     matches: tuple[tuple[Point, Point], ...] = field(repr=False, default=())
     probability: float | None = None
+    track: int | None = None
+
+    @property
+    def box(self) -> tuple[float, float, float, float] | None:
+        """If verified, the (x0, y0, x1, y1) around `outline`, which may leave the query."""
+        if self.outline is None:
+            return None
+        xs, ys = zip(*self.outline, strict=True)
+        return min(xs), min(ys), max(xs), max(ys)
+
+    @property
+    def homography(self) -> np.ndarray | None:
+        """If verified, the (3, 3) transform from this image's pixels to the query's."""
+        if self.outline is None:
+            return None
+        corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * self.size
+        return cv2.getPerspectiveTransform(corners.astype("f"), np.array(self.outline, "f"))
 
 
 @dataclass(frozen=True)

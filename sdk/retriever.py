@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from more_itertools import chunked, flatten
 from PIL import Image
 
@@ -26,21 +24,25 @@ from sdk.bundle.settings import LocalFeatureName, RetrievalSettings
 from sdk.errors import BackendError, InputError
 from sdk.features.inputs import load_image
 from sdk.matching.feature_types import FEATURE_TYPES
-from sdk.preprocess.images import (
+from sdk.preprocess.images import Photo, load_photo
+from sdk.preprocess.sources import (
+    Channels,
     ImageSource,
-    Photo,
+    checked_channels,
     describe,
     is_in_memory,
     is_one_image,
-    load_photo,
 )
-from sdk.results import AddReport, Hit, Point
+from sdk.results import AddReport, Hit
+from sdk.retrieval.frames import FrameSearch
+from sdk.retrieval.hits import make_hit
 from sdk.retrieval.indexing import Images, Indexing, PathLike, Preparing, file_id
 from sdk.retrieval.model import RetrievalModel
 from sdk.retrieval.preparing import prepare
 from sdk.retrieval.ranking import Ranked, rank, score_words
 from sdk.retrieval.store_models import check_same, choose_bundle, record_of
 from sdk.retrieval.text_search import TextSearch
+from sdk.retrieval.tracker import Tracker
 from sdk.retrieval.upgrading import upgrade
 from sdk.store.metadata import Filter, to_filter
 from sdk.store.schema import TEXT_VECTORS
@@ -65,6 +67,7 @@ class Retriever:
         precision: By default, the fastest that passes the accuracy gate on this machine.
         device: "cpu", "cuda", "cuda:N" or a GPU's number. By default, the first GPU if any.
         threads: CPU threads to use. By default, as many as affinity and quotas allow.
+        channels: The order of an array's channels: "rgb", or "bgr" for OpenCV's frames.
         local_features: The kind that a new store keeps. It cannot be changed later.
 
     Attributes:
@@ -92,7 +95,9 @@ class Retriever:
         device: str | int | None = None,
         threads: int | None = None,
         local_features: LocalFeatureName | None = None,
+        channels: Channels = "rgb",
     ) -> None:
+        self._channels = checked_channels(channels)
         self._request = request = Request(backend, precision, device, threads)
         if local_features not in (None, *FEATURE_TYPES):
             raise InputError(
@@ -177,7 +182,7 @@ class Retriever:
             InputError: An id, an array or the metadata is of the wrong kind.
             StoreError: The store cannot be written.
         """
-        indexing = Indexing(self._store, self._model.settings, metadata, progress)
+        indexing = Indexing(self._store, self._model.settings, self._channels, metadata, progress)
         return indexing.run(images, self._on_threads() if ray is None else self._on_cluster(ray))
 
     def build_index(self) -> None:
@@ -218,7 +223,7 @@ class Retriever:
             StoreError: The store cannot be read.
         """
         k, narrowed = _checked_k(k), to_filter(where)
-        photo = load_image(self._model.settings, image, box)
+        photo = load_image(self._model.settings, image, box, channels=self._channels)
         with workers(self._threads) as pool:
             return self._search([photo], k, narrowed, verify, pool)[0]
 
@@ -255,9 +260,48 @@ class Retriever:
             photos = [load_image(settings, image) for image in batch]
             return self._search(photos, k, narrowed, verify, None)
 
-        taken = (load_image(settings, x) if is_in_memory(x) else x for x in images)
+        taken = (
+            load_image(settings, x, channels=self._channels) if is_in_memory(x) else x
+            for x in images
+        )
         batches = chunked(taken, self._model.batch_size)
         return list(flatten(ordered_map(search_batch, batches, self._threads)))
+
+    @logged("Retriever.find_all")
+    def find_all(self, image: ImageSource, where: Mapping[str, Any] | None = None) -> list[Hit]:
+        """Find every stored object in a frame, repeats too.
+
+        Args:
+            image: The frame. It is searched at its real resolution.
+            where: Metadata that a hit must have.
+
+        Returns:
+            A verified hit for each object, the surest first. One place has one hit.
+
+        Raises:
+            ImageError: The image cannot be read.
+            InputError: `where` is of the wrong kind, or the store holds DELG's local features.
+            StoreError: The store cannot be read.
+        """
+        search = self._frame_search(where)
+        with workers(self._threads) as pool:
+            scene = search.load(image)
+            found = search.finder(scene, pool.each).find()
+            return search.hits(scene, sorted(found, key=lambda each: -each.score))
+
+    def tracker(self, where: Mapping[str, Any] | None = None) -> Tracker:
+        """Start following stored objects through one stream of frames.
+
+        Args:
+            where: Metadata that a hit must have.
+
+        Returns:
+            A tracker, whose `update` takes each frame. It works while this Retriever is open.
+
+        Raises:
+            InputError: `where` is of the wrong kind, or the store holds DELG's local features.
+        """
+        return Tracker(self._frame_search(where), self._threads)
 
     @logged("Retriever.search_text")
     def search_text(
@@ -353,6 +397,9 @@ class Retriever:
             hits.append([_hit(ranked, photo) for ranked in found])
         return hits
 
+    def _frame_search(self, where: Mapping[str, Any] | None) -> FrameSearch:
+        return FrameSearch(self._store, self._model, to_filter(where), self._channels)
+
     def _on_threads(self) -> Preparing:
         text, size = self._text_with_own_vectors(), self._model.batch_size
         work = functools.partial(prepare, self._model, text.embedder if text else None)
@@ -391,32 +438,11 @@ def _checked_k(k: int) -> int:
     return int(k)
 
 
-def _points(array: np.ndarray) -> tuple[Point, ...]:
-    return tuple(map(tuple, array.round(2).tolist()))
-
-
 def _hit(ranked: Ranked, query: Photo | None) -> Hit:
-    record, checked = ranked.record, ranked.checked
-    outline: tuple[Point, ...] | None = None
-    matches: tuple[tuple[Point, Point], ...] = ()
-    if checked is not None and query is not None:
-        match = checked.match
-        in_stored = match.stored / match.stored_size * record.origin.size
-        matches = tuple(
-            zip(_points(query.to_original(match.query)), _points(in_stored), strict=True)
-        )
-        if checked.verified:
-            outline = _points(query.to_original(match.outline))
-    return Hit(
-        id=record.id,
-        score=ranked.score,
-        similarity=ranked.similarity,
-        verified=outline is not None,
-        inliers=len(matches),
-        outline=outline,
-        metadata=json.loads(record.metadata),
-        path=record.origin.path,
-        size=record.origin.size,
-        matches=matches,
-        probability=ranked.probability,
+    scored, checked = (
+        (ranked.record, ranked.score, ranked.similarity, ranked.probability),
+        ranked.checked,
     )
+    if checked is None or query is None:
+        return make_hit(*scored)
+    return make_hit(*scored, checked.match, query.to_original, verified=checked.verified)

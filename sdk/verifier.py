@@ -30,7 +30,8 @@ from sdk.matching.geometry import evidence
 from sdk.matching.matchers import Map
 from sdk.matching.pairs import PairMatcher, Side
 from sdk.matching.word_matches import Candidate
-from sdk.preprocess.images import ImageSource, Photo
+from sdk.preprocess.images import Photo
+from sdk.preprocess.sources import Channels, ImageSource, checked_channels
 from sdk.preprocess.thumbnails import decode_thumbnail, encode_thumbnail
 from sdk.results import Classification, Verdict
 
@@ -61,6 +62,7 @@ class Verifier:
         precision: By default, the fastest that passes the accuracy gate on this machine.
         device: "cpu", "cuda", "cuda:N" or a GPU's number. By default, the first GPU if any.
         threads: CPU threads to use. By default, as many as affinity and quotas allow.
+        channels: The order of an array's channels: "rgb", or "bgr" for OpenCV's frames.
 
     Attributes:
         backend: What runs the network, and why.
@@ -82,7 +84,9 @@ class Verifier:
         precision: Precision | None = None,
         device: str | int | None = None,
         threads: int | None = None,
+        channels: Channels = "rgb",
     ) -> None:
+        self._channels = checked_channels(channels)
         request = Request(backend, precision, device, threads)
         self._threshold = None if threshold is None else _checked_threshold(threshold)
         self._threads = thread_budget(threads)
@@ -276,7 +280,7 @@ class Verifier:
         photos = []
         for label, image in batch:
             try:
-                photos.append(load_image(self._settings, image))
+                photos.append(load_image(self._settings, image, channels=self._channels))
             except ImageError as error:
                 raise ImageError(f"{error.source}, an example of {label!r}", error.cause) from None
         if self._pairs is None:
@@ -297,7 +301,7 @@ class Verifier:
                     f"the gallery has {len(image)} examples; pass one, or use classify"
                 )
             return _Described(image.vectors[0], self._example(image, 0) if pairs else None)
-        photo = load_image(self._settings, image)
+        photo = load_image(self._settings, image, channels=self._channels)
         if pairs is None:
             return _Described(self._embed([photo])[0], None)
 

@@ -31,8 +31,11 @@ def test_the_web_app_searches_and_refuses(catalogue, query):
     with Retriever(catalogue) as retriever:
         client = TestClient(example["make_app"](retriever), "http://127.0.0.1")
         assert "Drop a photo" in client.get("/").text
-        best, second, *_ = client.post("/search", content=query.read_bytes()).json()
-        assert best["name"] == "motorcycle_left.png" and best["outline"] and not second["outline"]
+        (best,) = client.post("/search", content=query.read_bytes()).json()
+        assert best["name"] == "motorcycle_left.png" and best["outline"]
+        sample("rocket.jpg").save(query)
+        alike = client.post("/search", content=query.read_bytes()).json()
+        assert [hit["outline"] for hit in alike] == [None] * 4
         assert "not an image" in client.post("/search", content=b"words").json()["detail"]
         assert client.post("/search", content=bytes(example["MAX_BYTES"] + 1)).status_code == 413
         assert client.get("/", headers={"host": "elsewhere.test"}).status_code == 400

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from benchmarks.accuracy.retrieval import Table
 from sdk import InputError, Verifier
-from sdk.preprocess.images import ImageSource
+from sdk.preprocess.sources import ImageSource
 from training.siamese.omniglot import read_zip
 
 # One example for each label, and the queries with their labels.

@@ -43,8 +43,7 @@ def average_precision(
 def evaluate(searcher: Searcher, dataset: Dataset, *, verdicts: bool = True) -> Table:
     """Rows for all queries, for each part of them, and for the global vectors alone."""
     gallery = dataset.gallery
-    _index(searcher, gallery)
-    everything = {_KEY: gallery}  # a store that is reused may hold more
+    everything = index_gallery(searcher, gallery)
     rows: dict[str, list[Figures]] = {"all": []}
     plain = []
     for query in tqdm(dataset.queries, "searching", disable=None):
@@ -62,10 +61,10 @@ def evaluate(searcher: Searcher, dataset: Dataset, *, verdicts: bool = True) -> 
 def evaluate_outlines(searcher: Searcher, pairs: list[tuple[Path, Path, np.ndarray]]) -> Table:
     """How many outlines have a mean corner error within the tolerance."""
     gallery = sorted({str(first) for first, _, _ in pairs})
-    _index(searcher, gallery)
+    everything = index_gallery(searcher, gallery)
     table: Table = {"all": {"pairs": 0, "within 3%": 0}}
     for first, other, homography in tqdm(pairs, "searching", disable=None):
-        hits = searcher.search(other, len(gallery), where={_KEY: gallery})
+        hits = searcher.search(other, len(gallery), where=everything)
         hit = next(hit for hit in hits if hit.path == str(first))
         error = np.inf
         if hit.outline is not None:
@@ -79,7 +78,8 @@ def evaluate_outlines(searcher: Searcher, pairs: list[tuple[Path, Path, np.ndarr
     return table
 
 
-def _index(searcher: Searcher, gallery: list[str]) -> None:
+def index_gallery(searcher: Searcher, gallery: list[str]) -> dict[str, list[str]]:
+    """Returns the filter that leaves only these, since a store that is reused may hold more."""
     # Under ids of their own, so that a user's store keeps its entries for these files as they are.
     images = {_PREFIX + path: path for path in gallery}
     metadata = {_PREFIX + path: {_KEY: path} for path in gallery}
@@ -89,6 +89,7 @@ def _index(searcher: Searcher, gallery: list[str]) -> None:
         raise InputError(
             f"{report.failed[0]}; a benchmark needs all its photos, so mend or remove it"
         )
+    return {_KEY: gallery}
 
 
 def _paths(hits: list[Hit]) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Protocol
 from tqdm import tqdm
 
 from benchmarks.accuracy.retrieval import Searcher
-from benchmarks.speed.workload import Workload
+from benchmarks.speed.workload import Workload, frames
 from sdk import Embedder, Retriever, Verifier
 from sdk.backends.gate import compare
 from sdk.backends.select import Request, open_backend
@@ -25,9 +25,10 @@ from sdk.bundle.layout import (
     VERIFICATION,
 )
 from sdk.bundle.reader import Bundle
-from sdk.errors import BackendError
+from sdk.errors import BackendError, InputError
 
 FILLED_STORE = "filled.db"
+TRACKED_FRAMES = 14  # in one call, so that each includes a search for new objects
 
 # Keyed by job name and batch size. Each call returns only once its results are on the host.
 Jobs = dict[tuple[str, int], Callable[[], object]]
@@ -116,7 +117,19 @@ class _Retrieving(_Ours):
         self._name(self._retriever)
 
     def jobs(self) -> Jobs:
-        return retrieval_jobs(self._setting, self._retriever)
+        jobs = retrieval_jobs(self._setting, self._retriever)
+        try:
+            tracker = self._retriever.tracker()
+        except InputError:  # its local features do not allow it
+            return jobs
+        scenes, clip = frames(self._setting.workload)
+        scene, frame = itertools.cycle(scenes), itertools.cycle(clip)
+        return {
+            ("find all", 1): lambda: self._retriever.find_all(next(scene)),
+            ("track", TRACKED_FRAMES): lambda: [
+                tracker.update(x) for x in itertools.islice(frame, TRACKED_FRAMES)
+            ],
+        } | jobs
 
 
 class _Embedding(_Ours):

@@ -19,6 +19,7 @@ _SMALL, _LARGE = (640, 480), (4000, 3000)
 _QUERIES = 8
 _QUALITY = 90
 _LEAVES = 3000
+_CORNERS = (30, 10), (330, 20), (180, 245)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,23 @@ def make_workload(folder: Path, photos: Path | None, count: int = STORED) -> Wor
     ]
     large = saved("large", [_tiled(pictures), _tiled(pictures[::-1])])
     return Workload(folder, saved("small", pictures), large, saved("query", queries))
+
+
+def frames(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Frames that each show three stored pictures, and a loop in which the first one sways."""
+    scenes = []
+    for first in range(min(_QUERIES, len(workload.small))):
+        scene = Image.new("RGB", _SMALL, "grey")
+        for path, corner in zip(workload.small[first:], _CORNERS, strict=False):
+            picture = load_photo(path, max_side=240).pixels.convert("RGBA")
+            picture = picture.rotate(10, Image.Resampling.BICUBIC, expand=True)
+            scene.paste(picture, corner, picture)
+        scenes.append(np.asarray(scene))
+    angles = 8 * np.sin(np.linspace(0, 2 * np.pi, 56, endpoint=False))
+    sways = (cv2.getRotationMatrix2D((320, 400), angle, 1) for angle in angles)
+    return scenes, [
+        cv2.warpAffine(scenes[0], sway, _SMALL, borderValue=(128,) * 3) for sway in sways
+    ]
 
 
 def _dead_leaves(rng: np.random.Generator) -> Image.Image:

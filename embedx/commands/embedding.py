@@ -84,11 +84,7 @@ def locate(
     from embedx.output.overlay import overlay
 
     out = out or Path(f"{image.stem}.located.png")
-    check_overwrite(out, "--out", ".png", ".jpg", ".jpeg", ".webp")
-    if out.exists() and image.exists() and out.samefile(image):
-        raise click.BadParameter(
-            f"it would overwrite {image}; name another file", param_hint="--out"
-        )
+    check_overwrite(out, "--out", ".png", ".jpg", ".jpeg", ".webp", source=image)
     with runtime.embedder() as embedder:
         spots = embedder.locate(image, phrases)
     overlay(image, spots).save(out)

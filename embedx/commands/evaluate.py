@@ -64,16 +64,23 @@ def retrieval(
     runtime: Runtime,
     as_json: bool,
 ) -> None:
-    """The Retriever: mAP, top-1 and outlines.
+    """The Retriever: mAP, top-1, outlines and boxes.
 
     DATA is laid out as revisited Oxford or Paris, Holidays, UKBench or the Oxford affine
     sequences. With --queries, an answer is a photo in DATA with the query's file name, or in a
-    subfolder named like the query's.
+    subfolder named like the query's. With a folder database and a ground_truth.json in DATA,
+    find_all is scored on its boxes.
     """
-    from benchmarks.accuracy import datasets, retrieval
+    from benchmarks.accuracy import boxes, datasets, retrieval
+    from sdk import Retriever
+    from training.data.photos import list_photos
 
-    pairs = [] if queries else datasets.affine_pairs(data)
-    dataset = None if pairs else datasets.read_dataset(data, queries, distractors, within)
+    pairs, has_boxes = [] if queries else datasets.affine_pairs(data), boxes.has_boxes(data)
+    if has_boxes and (peer or queries):
+        raise click.UsageError(f"{data} holds labelled boxes; leave out --peer and --queries")
+    dataset = (
+        None if pairs or has_boxes else datasets.read_dataset(data, queries, distractors, within)
+    )
     with contextlib.ExitStack() as stack:
         searcher: retrieval.Searcher
         if peer:
@@ -83,7 +90,10 @@ def retrieval(
         else:
             store = store or Path(stack.enter_context(tempfile.TemporaryDirectory()), "eval.db")
             searcher = stack.enter_context(runtime.retriever(store, local_features))
-        if dataset is None:
+        if has_boxes and isinstance(searcher, Retriever):
+            others = [photo for folder in distractors for photo in list_photos(folder.absolute())]
+            table = boxes.evaluate_boxes(searcher, data, others)
+        elif dataset is None:
             table = retrieval.evaluate_outlines(searcher, pairs)
         else:
             table = retrieval.evaluate(searcher, dataset, verdicts=not peer)

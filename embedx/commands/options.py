@@ -103,12 +103,18 @@ def _export_shipped(name: str, precision: str | None, device: str | None) -> Non
         say(line)
 
 
-def check_overwrite(path: Path | None, option: str, *suffixes: str) -> None:
+def check_overwrite(
+    path: Path | None, option: str, *suffixes: str, source: Path | None = None
+) -> None:
     """Check an output path's suffix and folder, so a typo cannot overwrite another kind of file."""
     if path and path.suffix.lower() not in suffixes:
         raise click.BadParameter(f"{path} must end in {' or '.join(suffixes)}", param_hint=option)
     if path and not path.parent.is_dir():
         raise click.BadParameter(f"there is no folder {path.parent}", param_hint=option)
+    if path and source and path.exists() and source.exists() and path.samefile(source):
+        raise click.BadParameter(
+            f"it would overwrite {source}; name another file", param_hint=option
+        )
 
 
 def runtime_options(command: Callable[..., Result]) -> Callable[..., Result]:

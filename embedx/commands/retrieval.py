@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from embedx.commands.filters import where_option
 from embedx.commands.options import (
     EXISTING,
     NEW_FILE,
@@ -22,6 +22,7 @@ from embedx.commands.options import (
     runtime_options,
 )
 from embedx.commands.store import existing
+from embedx.output.hits import hit_json
 from embedx.output.terminal import say, show, show_json, show_table
 
 if TYPE_CHECKING:
@@ -111,28 +112,13 @@ def add_with_progress(
         return retriever.add(paths, metadata, progress=lambda _: bar.update(), ray=ray)
 
 
-def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    where: dict[str, list[Any]] = {}
-    for pair in pairs:
-        key, is_pair, text = pair.partition("=")
-        if not is_pair:
-            raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
-        where.setdefault(key, []).append(text)
-        with contextlib.suppress(ValueError):  # a shell cannot tell 7 from "7", so take both
-            value = json.loads(text)
-            if not isinstance(value, list | dict):
-                json.dumps(value, allow_nan=False)
-                where[key].append(value)
-    return where
-
-
 @click.command()
 @click.argument("store")
 @click.argument("image", required=False, type=click.Path(path_type=Path))
 @click.option("--text", help="Search by these words, in place of an image.")
 @_text_model_option
 @click.option("-k", type=click.IntRange(1), default=10, show_default=True, help="How many hits.")
-@click.option("--where", multiple=True, metavar="KEY=VALUE", callback=_where, help="By metadata.")
+@where_option
 @click.option("--box", type=float, nargs=4, metavar="X0 Y0 X1 Y1", help="Crop the query.")
 @click.option("--verify/--no-verify", default=True, help="Check geometry (the default).")
 @click.option("--html", type=NEW_FILE, help="Write a page with outlines and matches.")
@@ -178,7 +164,7 @@ def report_hits(
         html.write_text(results_page(retriever, query, hits), encoding="utf-8")
         say(f"wrote {html}")
     if as_json:
-        show_json([{k: v for k, v in vars(hit).items() if k != "matches"} for hit in hits])
+        show_json(list(map(hit_json, hits)))
     elif isinstance(query, str):
         show_table(["score", "id"], [[f"{hit.score:.3f}", hit.id] for hit in hits])
     else:

@@ -14,8 +14,17 @@ IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .tif .tiff .avif .heic .heif .hif"
     " .ppm .pgm .pbm .pnm .jp2".split()
 )
-# Where Synology and Windows keep thumbnails and deleted files, under names with no leading dot.
-_SYSTEM_FOLDERS = frozenset({"@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information"})
+# Pictures that cannot be read: cameras' RAW files, and formats that Pillow lacks.
+UNREAD_SUFFIXES = frozenset(
+    ".3fr .arw .cr2 .cr3 .crw .dcr .dng .erf .iiq .mrw .nef .nrw .orf .pef .raf .raw .rw2 .rwl .sr2"
+    " .srf .srw .x3f .dcm .dds .exr .hdr .jxl .jxr .pcx .psb .psd .qoi .svg .tga .wdp .xcf".split()
+)
+# Where a NAS or a desktop keeps thumbnails, snapshots and deleted files, with no leading dot.
+_SYSTEM_FOLDERS = frozenset(
+    "@eadir|#recycle|#snapshot|@sharesnap|@recycle|@recently-snapshot|@__thumb|~snapshot|"
+    "$recycle.bin|recycler|system volume information|network trash folder|lost+found|"
+    "__macosx".split("|")
+)
 
 
 def _reraise(error: OSError) -> None:
@@ -25,19 +34,25 @@ def _reraise(error: OSError) -> None:
 def image_files(
     folder: str | os.PathLike[str], on_error: Callable[[OSError], object] = _reraise
 ) -> Iterator[str]:
-    """Image files below `folder`, in a stable order. Linked folders are followed, once each."""
+    """Image files below `folder`, in a stable order. Linked folders are followed, once each.
+
+    A picture that cannot be read is listed too, so that it gets reported, unless a readable one
+    has its name: cameras save RAW and JPEG side by side.
+    """
     seen = {os.path.realpath(folder)}
     for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
         unseen = []
         # Real folders first, so that a file is listed under its own path, not a symlink's.
         for name in sorted(folders, key=lambda name: (Path(parent, name).is_symlink(), name)):
             real = os.path.realpath(os.path.join(parent, name))
-            if not name.startswith(".") and name not in _SYSTEM_FOLDERS and real not in seen:
+            if not (name.startswith(".") or name.lower() in _SYSTEM_FOLDERS or real in seen):
                 seen.add(real)
                 unseen.append(name)
         folders[:] = unseen
-        for name in sorted(names):
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES:
+        parts = {n: os.path.splitext(n.lower()) for n in sorted(names) if not n.startswith(".")}
+        readable = {stem for stem, suffix in parts.values() if suffix in IMAGE_SUFFIXES}
+        for name, (stem, suffix) in parts.items():
+            if suffix in IMAGE_SUFFIXES or (suffix in UNREAD_SUFFIXES and stem not in readable):
                 yield os.path.join(parent, name)
 
 

@@ -73,19 +73,17 @@ class SiftExtractor:
     """The network gives only the global vector."""
 
     def __init__(self, parts: ExtractorParts) -> None:
-        self._parts, self._sift = parts, Sift(parts.graphs)
+        self._parts, self.sift, self.quantise = parts, Sift(parts.graphs), parts.quantise
 
     def for_store(self, photos: Sequence[Photo]) -> tuple[np.ndarray, list[QuantisedFeatures]]:
-        local = [features.strongest(STORED_KEYPOINTS) for features in self._sift(photos)]
-        return self._vectors(photos), self._parts.quantise(local)
+        local = [features.strongest(STORED_KEYPOINTS) for features in self.sift(photos)]
+        return self._vectors(photos), self.quantise(local)
 
     def for_query(
         self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool | None
     ) -> list[QueryFeatures]:
         def local() -> list[tuple[Views, WordScores]]:
-            return [
-                ([view], score_words([view])) for view in self._parts.quantise(self._sift(photos))
-            ]
+            return [([view], score_words([view])) for view in self.quantise(self.sift(photos))]
 
         vectors, found = both(lambda: self._vectors(photos), local, pool)
         return [QueryFeatures(vector, *rest) for vector, rest in zip(vectors, found, strict=True)]

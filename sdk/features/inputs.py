@@ -12,22 +12,31 @@ from sdk.bundle.layout import TABLE_FILE, TOKENIZER_FILE
 from sdk.bundle.reader import Bundle
 from sdk.bundle.settings import EmbeddingSettings, ImageSettings
 from sdk.preprocess.drawings import load_strokes, reduced
-from sdk.preprocess.images import ImageSource, Photo, load_photo
+from sdk.preprocess.images import Photo, load_photo
+from sdk.preprocess.sources import Channels, ImageSource, in_rgb
 from sdk.preprocess.text import Tokeniser
 
 
 def load_image(
-    settings: ImageSettings, source: ImageSource | Photo, box: Sequence[float] | None = None
+    settings: ImageSettings,
+    source: ImageSource | Photo,
+    box: Sequence[float] | None = None,
+    *,
+    channels: Channels = "rgb",
+    exact: bool = False,
 ) -> Photo:
     """Decode `source` at the size that this model works at. A `Photo` is ready as it is."""
     if isinstance(source, Photo):
         return source
+    pixels: ImageSource = in_rgb(source, channels)
     if settings.drawings:
-        strokes = Image.fromarray(load_strokes(source))
+        strokes = Image.fromarray(load_strokes(pixels))
         return Photo(strokes, (0, 0, *strokes.size))
     if settings.uses_working_side:
-        return load_photo(source, max_side=settings.working_side, box=box)
-    return load_photo(source, square_side=settings.image_side, box=box)
+        return load_photo(
+            pixels, max_side=settings.working_side, keep_strips=True, box=box, exact=exact
+        )
+    return load_photo(pixels, square_side=settings.image_side, box=box)
 
 
 def image_batch(settings: ImageSettings, photos: Sequence[Photo]) -> np.ndarray:

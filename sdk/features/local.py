@@ -22,10 +22,11 @@ class LocalFeatures:
         return len(self.positions)
 
     def strongest(self, count: int) -> LocalFeatures:
-        angle_scale = None if self.angle_scale is None else self.angle_scale[:count]
-        return LocalFeatures(
-            self.size, self.positions[:count], self.descriptors[:count], angle_scale
-        )
+        return self.subset(slice(count))
+
+    def subset(self, rows: np.ndarray | slice) -> LocalFeatures:
+        angle_scale = None if self.angle_scale is None else self.angle_scale[rows]
+        return LocalFeatures(self.size, self.positions[rows], self.descriptors[rows], angle_scale)
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce, take
 
 from sdk._util.arrays import Arrays
 from sdk._util.timing import stage
 from sdk.features.graphs import SIFT_PREFIX, FeatureGraphs
 from sdk.features.local import MIN_IMAGE_SIDE, LocalFeatures
-from sdk.preprocess.images import Photo
+from sdk.features.tiles import tile_grid
+from sdk.preprocess.images import MIN_STRIP_ASPECT, Photo
 
+QUERY_KEYPOINTS = 1500
 # A small image is enlarged to fill its canvas, which finds its finest keypoints too.
 MAX_ENLARGEMENT = 2.0
 # A keypoint's least difference of Gaussians, in grey levels: half of OpenCV's default, or blurred
@@ -69,6 +71,39 @@ class Sift:
 
     @stage("local features")
     def __call__(self, photos: Sequence[Photo]) -> list[LocalFeatures]:
+        """A strip that is too long for a canvas goes through in pieces."""
+        pieces = [self._pieces(photo) for photo in photos]
+        found = iter(self._on_canvases(list(flatten(pieces))))
+        return [
+            self._joined(photo.pixels.size, parts, take(len(parts), found))
+            for photo, parts in zip(photos, pieces, strict=True)
+        ]
+
+    def _pieces(self, photo: Photo) -> list[Photo]:
+        size, widest = photo.pixels.size, max(canvas.width for canvas in self._canvases)
+        if max(size) <= max(widest, MIN_STRIP_ASPECT * min(size)):
+            return [photo]
+        side = max(widest, min(size))
+        return [Photo(photo.pixels.crop(tile), tile) for tile in tile_grid(size, (side, side))]
+
+    def _joined(
+        self, size: tuple[int, int], pieces: list[Photo], found: list[LocalFeatures]
+    ) -> LocalFeatures:
+        """The strongest of each square in turn, so that every part of a strip keeps some."""
+        if len(pieces) == 1:
+            return found[0]
+        columns = (
+            [f.positions + piece.box[:2] for piece, f in zip(pieces, found, strict=True)],
+            [f.descriptors for f in found],
+            [np.asarray(f.angle_scale) for f in found],
+        )
+        joined = LocalFeatures(size, *map(np.vstack, columns))
+        squares = joined.positions[:, int(_is_portrait(size))] // min(size)
+        order = np.lexsort((np.concatenate([np.arange(len(f)) for f in found]), squares))
+        turns = np.arange(len(order)) - np.searchsorted(squares[order], squares[order])
+        return joined.subset(order[np.argsort(turns, kind="stable")][:QUERY_KEYPOINTS])
+
+    def _on_canvases(self, photos: Sequence[Photo]) -> list[LocalFeatures]:
         """Photos that share a canvas go through its graph as one batch."""
         sizes = [photo.pixels.size for photo in photos]
         found = [_features(size, np.zeros((0, 4)), np.zeros((0, 128), "f"), size) for size in sizes]

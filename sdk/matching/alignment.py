@@ -19,6 +19,7 @@ _SUPERSAMPLING = 2
 _MIDDLE = 0.6  # of a stored image, each way, that is always compared
 _BACKGROUND_TOLERANCE = 14  # grey levels
 _MIN_PLAIN_BORDER = 0.6  # the fraction of a border that has one colour, in a packshot
+NO_PIXELS = np.zeros((1, 1, 3), np.uint8)  # of a stored image that has no thumbnail
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,10 @@ class Picture:
     pixels: np.ndarray  # (height, width, 3) uint8 RGB
     size: tuple[int, int]  # that `keypoints` and transforms refer to
     keypoints: np.ndarray  # (n, 2)
+
+    @property
+    def has_pixels(self) -> bool:
+        return self.pixels is not NO_PIXELS
 
     @cached_property
     def pyramid(self) -> list[np.ndarray]:
@@ -56,35 +61,51 @@ class Picture:
         hull = cv2.convexHull(np.vstack(contours))[:, 0] + 0.5
         return hull / pixels.shape[1::-1] * self.size if len(hull) > 2 else None
 
-    def sample(self, from_grid: np.ndarray, step: float) -> np.ndarray:
-        """The grid's pixels. `from_grid` maps its unit square here, `step` pixels to each."""
-        side = GRID * _SUPERSAMPLING
+    def warp(self, to_here: np.ndarray, size: tuple[int, int], step: float) -> np.ndarray:
+        """An image of this `size`, whose unit square `to_here` maps, `step` pixels to each."""
         scale = np.divide(self.pixels.shape[1::-1], self.size)
-        level = math.floor(math.log2(max(step * scale[0] / _SUPERSAMPLING, 1)) + 0.3)
+        level = math.floor(math.log2(max(step * scale[0], 1)) + 0.3)
         level = min(level, len(self.pyramid) - 1) if level else 0
         source = self.pyramid[level] if level else self.pixels
         warp = (
             _scaling(scale[0] / 2**level, scale[1] / 2**level, -0.5)
-            @ from_grid
-            @ _scaling(1 / side, 1 / side, 0.5 / side)
+            @ to_here
+            @ _scaling(1 / size[0], 1 / size[1], 0)
+            @ _scaling(1, 1, 0.5)
         )
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        large = cv2.warpPerspective(
-            source, warp, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
-        )
+        return cv2.warpPerspective(source, warp, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+    def sample(self, from_grid: np.ndarray, step: float) -> np.ndarray:
+        """As `warp`, onto the grid, and antialiased."""
+        large = self.warp(from_grid, (GRID * _SUPERSAMPLING,) * 2, step / _SUPERSAMPLING)
         return cv2.resize(large, (GRID, GRID), interpolation=cv2.INTER_AREA)
+
+    def object_region(self, inliers: np.ndarray) -> np.ndarray:
+        """The convex outline of what this image is of, given the keypoints that matched."""
+        hull = self.object_hull
+        return _surroundings(inliers, self.size) if hull is None else hull
+
+
+def from_square(low: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """The transform from the unit square to a box."""
+    return np.array([[extent[0], 0, low[0]], [0, extent[1], low[1]], [0, 0, 1]])
+
+
+def visible_part(region: np.ndarray, transform: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Of a convex `region` of a stored image, what `transform` puts within a query of this size."""
+    area, seen = within_frame(project(transform, region), size)
+    return project(np.linalg.inv(transform), seen[:, 0]) if area > 1 else region
 
 
 def align(stored: Picture, query: Picture, match: GeometricMatch) -> Arrays:
     """The grid spans the part of the stored object that lies within the query."""
-    hull = stored.object_hull
-    whole = _surroundings(match) if hull is None else hull
+    whole = stored.object_region(match.stored)
     in_query = project(match.transform, whole).astype(np.float32)
-    area, seen = within_frame(in_query, query.size)
-    to_stored = np.linalg.inv(match.transform)
-    region = project(to_stored, seen[:, 0]) if area > 1 else whole
+    area, to_stored = within_frame(in_query, query.size)[0], np.linalg.inv(match.transform)
+    region = visible_part(whole, match.transform, query.size)
     low, extent = region.min(axis=0), np.maximum(np.ptp(region, axis=0), 1)
-    from_grid = np.array([[extent[0], 0, low[0]], [0, extent[1], low[1]], [0, 0, 1]])
+    from_grid = from_square(low, extent)
     mask = np.zeros((GRID, GRID), np.uint8)
     cv2.fillConvexPoly(mask, np.rint((region - low) / extent * GRID - 0.5).astype(np.int32), 1)
 
@@ -125,20 +146,16 @@ def align(stored: Picture, query: Picture, match: GeometricMatch) -> Arrays:
         "query": query.sample(to_query, query_step),
         "mask": mask,
         "maps": np.stack([*maps, np.hypot(x, y[:, None])]).astype(np.float32),
-        "geometry": np.array([*np.log(ratios), hull is not None], np.float32),
+        "geometry": np.array([*np.log(ratios), stored.object_hull is not None], np.float32),
     }
 
 
-def _surroundings(match: GeometricMatch) -> np.ndarray:
+def _surroundings(inliers: np.ndarray, image_size: tuple[int, int]) -> np.ndarray:
     """Where the object should be, with no plain background: around the inliers, and in the middle.
 
     So a match on a logo, or on the shelf behind, is judged together with what the photo is of.
     """
-    size, middle, reach = (
-        np.array(match.stored_size),
-        match.stored.mean(axis=0),
-        3 * match.stored.std(axis=0),
-    )
+    size, middle, reach = np.array(image_size), inliers.mean(axis=0), 3 * inliers.std(axis=0)
     low = np.clip(middle - reach, 0, (0.5 - _MIDDLE / 2) * size)
     high = np.clip(middle + reach, (0.5 + _MIDDLE / 2) * size, size)
     return corners((1, 1)) * (high - low) + low

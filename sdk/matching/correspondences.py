@@ -12,6 +12,8 @@ from sdk.features.graphs import NEIGHBOURS_GRAPH, FeatureGraphs
 
 # The graph's shapes are fixed, so numpy is faster for a pair that would fill less of it than this.
 MIN_GRAPH_FILL = 0.3
+# So many close matches with a runner-up as close mean that the query has copies of an object.
+MIN_TIES, CLOSE_COSINE, TIE_MARGIN = 30, 0.85, 0.02
 
 
 class Neighbours(NamedTuple):
@@ -28,6 +30,16 @@ class Neighbours(NamedTuple):
         rows = np.flatnonzero(1 - self.best + 1e-4 < ratio**2 * (1 - self.second))
         rows = rows[self.best[rows] >= self.query_best[self.nearest[rows]]]
         return rows, self.nearest[rows]
+
+    def has_repeats(self) -> bool:
+        return int(self._ties().sum()) >= MIN_TIES
+
+    def without_ties(self) -> Neighbours:
+        """As if each close match that has a twin had none."""
+        return self._replace(second=np.where(self._ties(), 0, self.second))
+
+    def _ties(self) -> np.ndarray:
+        return (self.best >= CLOSE_COSINE) & (self.best - self.second < TIE_MARGIN)
 
 
 def neighbours_on_host(stored: np.ndarray, query: np.ndarray) -> Neighbours:

@@ -83,6 +83,17 @@ def verify_geometry(
     stored: LocalFeatures, query: LocalFeatures, neighbours: Neighbours, config: MatchConfig
 ) -> GeometricMatch | None:
     """Fit an affine map by RANSAC, and refine it to a homography. None if nothing fits."""
+    match = _fit(stored, query, neighbours, config)
+    if (match and match.verified) or not config.precise or not neighbours.has_repeats():
+        return match
+    # The query shows something twice, and each copy fails the other in the ratio test.
+    repeated = _fit(stored, query, neighbours.without_ties(), config)
+    return repeated if repeated and repeated.verified else match
+
+
+def _fit(
+    stored: LocalFeatures, query: LocalFeatures, neighbours: Neighbours, config: MatchConfig
+) -> GeometricMatch | None:
     i, _ = neighbours.correspondences(config.ratio)
     if stored.angle_scale is not None and query.angle_scale is not None and len(i):
         changes = query.angle_scale[neighbours.nearest] - stored.angle_scale
@@ -95,8 +106,8 @@ def verify_geometry(
         doubtful = i[:0]
     rows = np.concatenate([i, doubtful])
     source, target = stored.positions[rows], query.positions[neighbours.nearest[rows]]
-    distinct = _distinct(source) & _distinct(target)
-    source, target, putative = source[distinct], target[distinct], distinct[: len(i)].sum()
+    kept = distinct(source) & distinct(target)
+    source, target, putative = source[kept], target[kept], kept[: len(i)].sum()
     if putative < MIN_MATCHES:
         return None
 
@@ -111,7 +122,7 @@ def verify_geometry(
     if affine is None:
         return None
     transform = np.vstack([affine, [0, 0, 1]])
-    if mask.sum() < MIN_MATCHES or not _plausible(transform, stored.size, query.size):
+    if mask.sum() < MIN_MATCHES or not plausible(transform, stored.size, query.size):
         return None
     inliers = np.linalg.norm(project(transform, source) - target, axis=1) < tolerance
     if inliers.sum() < MIN_MATCHES:
@@ -133,7 +144,7 @@ def relate(first: GeometricMatch, second: GeometricMatch) -> GeometricMatch | No
     """The match of one stored image to another, by way of the query that both match."""
     back = np.linalg.inv(second.transform)
     transform = back @ first.transform
-    if not _plausible(transform / transform[2, 2], first.stored_size, second.stored_size):
+    if not plausible(transform / transform[2, 2], first.stored_size, second.stored_size):
         return None
     return replace(first, transform=transform, query=project(back, first.query))
 
@@ -166,7 +177,7 @@ def _weakly_consistent(changes: np.ndarray, voters: np.ndarray) -> np.ndarray:
     return near(tried[best, None], changes)[0]
 
 
-def _distinct(points: np.ndarray) -> np.ndarray:
+def distinct(points: np.ndarray) -> np.ndarray:
     """One match per spot, so that features piled on one point count once."""
     first = np.unique(np.floor(points / 2) @ (1, 1 << 16), return_index=True)[1]
     return np.bincount(first, minlength=len(points)) > 0
@@ -190,7 +201,7 @@ def _refine(
         if near.sum() < MIN_MATCHES_FOR_HOMOGRAPHY:
             break
         homography = cv2.findHomography(source[near], target[near])[0]
-        if homography is None or not _plausible(homography, stored.size, query.size):
+        if homography is None or not plausible(homography, stored.size, query.size):
             break
         residuals = np.linalg.norm(project(homography, source) - target, axis=1)
         if (residuals < tolerance).sum() >= 0.9 * inliers.sum():
@@ -198,19 +209,22 @@ def _refine(
     return transform, inliers
 
 
-def _plausible(transform: np.ndarray, stored: tuple[int, int], query: tuple[int, int]) -> bool:
-    """False for a map that mirrors, collapses, or folds the image through infinity."""
+def plausible(
+    transform: np.ndarray, stored: tuple[int, int], query: tuple[int, int] | None = None
+) -> bool:
+    """False for a map that mirrors, collapses, or folds the image through infinity.
+
+    With no `query` size, as for a frame that is searched at many scales, any zoom will do.
+    """
     depths = corners(stored) @ transform[2, :2] + transform[2, 2]
     if not np.isfinite(transform).all() or depths.min() <= depths.max() / MAX_STRETCH:
         return False
     centre, right, down = project(transform, np.array(stored) / 2 + [[0, 0], [1, 0], [0, 1]])
-    jacobian = np.stack([right - centre, down - centre]) * max(stored) / max(query)
+    jacobian = np.stack([right - centre, down - centre]) * min(max(stored), 640)
     longest, shortest = np.linalg.svd(jacobian, compute_uv=False)
-    return bool(
-        np.linalg.det(jacobian) > 0
-        and shortest > max(1 / MAX_ZOOM, longest / MAX_STRETCH)
-        and longest < MAX_ZOOM
-    )
+    if query and not max(query) / MAX_ZOOM < shortest <= longest < max(query) * MAX_ZOOM:
+        return False
+    return bool(np.linalg.det(jacobian) > 0 and shortest > longest / MAX_STRETCH)
 
 
 def coverage(points: np.ndarray, size: tuple[int, int]) -> float:

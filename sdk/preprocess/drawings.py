@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 
 from sdk.errors import ImageError
-from sdk.preprocess.images import ImageSource, describe, load_photo
+from sdk.preprocess.images import load_photo
+from sdk.preprocess.sources import ImageSource, describe
 
 CANVAS = 105
 _INK_BOX = 86

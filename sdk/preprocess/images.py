@@ -1,44 +1,58 @@
-"""The one image loader: a path, bytes, a PIL image or an array in, upright 8-bit RGB out."""
+"""The one image loader: any source in, upright 8-bit sRGB out."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import io
 import math
 import os
-import stat
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import IO, TypeAlias
 
+import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from sdk._util.timing import stage
 from sdk.errors import ImageError, InputError
+from sdk.preprocess import decoding
+from sdk.preprocess.colour_spaces import HEADER_BYTES, ColourSpace
+from sdk.preprocess.flattening import WHITE, Flattening
+from sdk.preprocess.sources import (
+    ImageSource,
+    as_bytes,
+    check_source,
+    describe,
+    in_rgb,
+)
 
-ImageSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | np.ndarray
 Box: TypeAlias = tuple[float, float, float, float]
 
-MAX_PIXELS = 250_000_000
 _DECODE_MARGIN = 1.5  # decode this much larger, so that the final resize decides the quality
 _RESAMPLE = "bicubic"
 _REDUCING_GAP = 3.0
-_WHITE = 255
 # Everything besides a model's own settings that affects its input. Fingerprints include it.
 PREPROCESSING = {
     "decode_margin": _DECODE_MARGIN,
     "resample": _RESAMPLE,
     "reducing_gap": _REDUCING_GAP,
-    "background": _WHITE,
+    "background": WHITE,
 }
 
-# A fixed list, because some of Pillow's other readers run programs: EPS starts Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
-_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
-_HEIF_REMEDY = "HEIC needs the heif extra: pip install pillow-heif"
+MIN_STRIP_ASPECT, MAX_STRIP_SIDE = 2.5, 8192
+_LARGE_ARRAY = 2_000_000  # pixels, from which OpenCV halves an array before Pillow sees it
+_WHOLE_PIXELS, _BAND_PIXELS = 52_000_000, 2_000_000  # a larger image is converted in bands
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,8 @@ class Photo:
 
     pixels: Image.Image
     box: Box  # what `pixels` shows, in pixels of the upright original
+    # Before conversion to sRGB. The digest is of these, so that colour management cannot change it.
+    unconverted: Image.Image | None = field(default=None, repr=False)
 
     @stage("resize")
     def resize_square(self, side: int, resample: str = _RESAMPLE) -> np.ndarray:
@@ -60,7 +76,8 @@ class Photo:
         return int(x1 - x0), int(y1 - y0)
 
     def digest(self) -> str:
-        return hashlib.sha256(f"{self.original_size}".encode() + self.pixels.tobytes()).hexdigest()
+        pixels = (self.unconverted or self.pixels).tobytes()
+        return hashlib.sha256(f"{self.original_size}".encode() + pixels).hexdigest()
 
     def jpeg(self) -> bytes:
         file = io.BytesIO()
@@ -73,37 +90,61 @@ class Photo:
         return points / self.pixels.size * (x1 - x0, y1 - y0) + (x0, y0)
 
 
+@dataclass(frozen=True)
+class _Reduction:
+    max_side: int | None
+    square_side: int | None
+    max_pixels: int | None
+    keep_strips: bool
+
+    def scales(self, region: Box) -> tuple[float, float]:
+        """The final scale, and the scale at which the photo is kept until its final resize."""
+        shortest, longest = sorted([region[2] - region[0], region[3] - region[1]])
+        if self.square_side:
+            scale = min(1.0, self.square_side / shortest)
+            return scale, min(1.0, 2 ** math.ceil(math.log2(scale * _DECODE_MARGIN)))
+        max_side, max_pixels = self.max_side or longest, self.max_pixels or math.inf
+        if self.keep_strips and longest > MIN_STRIP_ASPECT * shortest:
+            max_side, max_pixels = MAX_STRIP_SIDE, max_side * max_side
+        scale = min(1.0, max_side / longest, math.sqrt(max_pixels / (shortest * longest)))
+        return scale, scale
+
+
 @stage("decode")
 def load_photo(
     source: ImageSource,
     *,
     max_side: int | None = None,
     square_side: int | None = None,
+    max_pixels: int | None = None,
+    keep_strips: bool = False,
     box: Sequence[float] | None = None,
-    background: int = _WHITE,
+    background: int | None = None,
+    exact: bool = False,
 ) -> Photo:
     """Decode `source`, apply its EXIF orientation, crop it to `box`, and downscale it.
 
-    The longer side is reduced to `max_side`. If the caller will resize it to a square,
-    `square_side` is that square's side, and the image is only reduced by powers of two, staying
-    larger than the square. Transparency is composited onto `background`.
+    The longer side is reduced to `max_side`, and the area to `max_pixels`. With `keep_strips`, a
+    strip or panorama instead keeps the area that a square one would. If the caller will
+    resize it to a square, `square_side` is that square's side, and the image is only reduced by
+    powers of two, staying larger than the square. Transparency is composited onto `background`:
+    by default white, or black behind white artwork. With `exact`, a large array gives the very
+    pixels of a lossless file, and so its digest, at several times the cost.
     """
-    name = describe(source)
+    name, reduction = describe(source), _Reduction(max_side, square_side, max_pixels, keep_strips)
+    check_source(source, name)
     try:
+        if isinstance(source, np.ndarray):
+            return _from_array(source, reduction, box, background, exact)
+        if isinstance(source, Image.Image):
+            decoding.check_size(source.size, name)
+            return _from_image(source, reduction, box, background)
         with contextlib.ExitStack() as stack:
-            image = _open(source, name, stack)
-            _check_size(image.size, name)
-            size = _upright_size(image)
-            region = _clip(box, size)
-            target_scale, kept_scale = _scales(region, max_side, square_side)
-            if image is not source:  # JPEGs decode far faster at 1/2, 1/4 or 1/8
-                width, height = (
-                    math.ceil(side * target_scale * _DECODE_MARGIN) for side in image.size
-                )
-                image.draft(None, (width, height))
-            image.load()
-            upright = _to_rgb(ImageOps.exif_transpose(image), background)
-            return Photo(_crop_and_resize(upright, size, region, kept_scale), region)
+            if isinstance(source, str | os.PathLike):
+                file = decoding.open_file(source, stack)
+            else:
+                file = io.BytesIO(as_bytes(source))
+            return _from_file(file, name, reduction, box, background)
     except InputError:
         raise
     except Exception as error:  # decoders raise anything from OSError to SyntaxError on bad data
@@ -111,96 +152,101 @@ def load_photo(
         raise ImageError(name, cause) from error
 
 
-def is_one_image(images: object) -> bool:
-    """Whether an argument that takes several images was given one. A 4-D array is several."""
-    if isinstance(images, np.ndarray):
-        return images.ndim != 4
-    return isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable)
+def _from_array(
+    array: np.ndarray,
+    reduction: _Reduction,
+    box: Sequence[float] | None,
+    background: int | None,
+    exact: bool,
+) -> Photo:
+    size = array.shape[1], array.shape[0]
+    decoding.check_size(size, describe(array))
+    array, region = in_rgb(array, "rgb"), _clip(box, size)
+    if array.shape[2:] == (4,) and np.ptp(array[..., 3]) == 0:  # opaque, or a BGRx's padding
+        array = cv2.cvtColor(array, cv2.COLOR_RGBA2RGB)
+    step, needed = 1, reduction.scales(region)[0] * _DECODE_MARGIN
+    if math.prod(size) >= _LARGE_ARRAY and array.shape[2:] != (4,) and not exact:
+        while 2 * step * needed <= 1 and min(array.shape[:2]) > 1:
+            down, across = (side % 2 for side in array.shape[:2])
+            if down or across:
+                array = cv2.copyMakeBorder(array, 0, down, 0, across, cv2.BORDER_REPLICATE)
+            array, step = cv2.resize(array, None, None, 0.5, 0.5, cv2.INTER_AREA), 2 * step
+    image = Image.fromarray(array)
+    flat, extent = Flattening.of(image, background)(image), (size[0] / step, size[1] / step)
+    return Photo(_crop_and_resize(flat, extent, size, region, reduction.scales(region)[1]), region)
 
 
-def is_in_memory(source: object) -> bool:
-    """Whether the caller can still modify or close `source`, so that it must be read at once."""
-    return isinstance(source, np.ndarray | Image.Image)
+def _from_file(
+    file: IO[bytes],
+    name: str,
+    reduction: _Reduction,
+    box: Sequence[float] | None,
+    background: int | None,
+) -> Photo:
+    header = file.read(HEADER_BYTES)
+    file.seek(0)
+    image = decoding.identify(file, name)
+    decoding.check_size(image.size, name, decoding.pixel_limit(image))
+    try:
+        return _from_image(image, reduction, box, background, header)
+    except OSError:
+        if image.format not in ("JPEG", "MPO") or not (ended := decoding.with_end_marker(file)):
+            raise
+    return _from_image(decoding.identify(ended, name), reduction, box, background, header)
 
 
-def describe(source: object) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    return f"<{type(source).__name__}>"
+def _from_image(
+    image: Image.Image,
+    reduction: _Reduction,
+    box: Sequence[float] | None,
+    background: int | None,
+    header: bytes = b"",
+) -> Photo:
+    """With a `header`, the image is ours, and may be changed."""
+    if image.format not in ("JPEG", "MPO"):
+        image.load()  # first, since a PNG's EXIF may follow its pixels, and a TIFF turns itself
+    turn = decoding.orientation(image)
+    size = (image.height, image.width) if turn in (5, 6, 7, 8) else image.size
+    region = _clip(box, size)
+    target_scale, scale = reduction.scales(region)
+    if header:  # JPEGs decode far faster at 1/2, 1/4 or 1/8
+        width, height = (math.ceil(side * target_scale * _DECODE_MARGIN) for side in image.size)
+        image.draft(None, (width, height))
+    image.load()
+
+    def resized(convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
+        step = max(image.size) / max(size) / scale
+        converted, extent = _converted(image, convert, step)
+        if turn in _TO_UPRIGHT:
+            converted = converted.transpose(_TO_UPRIGHT[turn])
+            extent = converted.size
+        return _crop_and_resize(converted, extent, size, region, scale)
+
+    space, pixels = ColourSpace.of(image, header), resized(Flattening.of(image, background))
+    is_cmyk = space.takes_cmyk and image.mode == "CMYK"
+    shown = space.to_srgb(resized(lambda band: band) if is_cmyk else pixels)
+    return Photo(shown, region, None if shown is pixels else pixels)
 
 
-def check_source(source: object, name: str) -> None:
-    """Reject a wrong type, dtype or shape: a mistake in the calling program, not a bad file."""
-    if isinstance(source, np.ndarray):
-        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3:
-            raise ImageError(
-                name,
-                f"an array of dtype {source.dtype} and shape {source.shape}; "
-                "pass uint8 RGB of shape (height, width, 3), with values from 0 to 255",
-            )
-    elif not isinstance(source, str | os.PathLike | bytes | bytearray | Image.Image):
-        raise ImageError(
-            name,
-            f"a {type(source).__name__} is not an image; "
-            "pass a path, bytes, a PIL image or a uint8 RGB array",
-        )
+def _converted(
+    image: Image.Image, convert: Callable[[Image.Image], Image.Image], step: float
+) -> tuple[Image.Image, tuple[float, float]]:
+    """The image, and the extent of its pixels. `step` of them will become one.
 
-
-def _open(source: ImageSource, name: str, stack: contextlib.ExitStack) -> Image.Image:
-    check_source(source, name)
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, np.ndarray):
-        _check_size((source.shape[1], source.shape[0]), name)
-        return Image.fromarray(source)
-    if isinstance(source, bytes | bytearray):
-        return _identify(io.BytesIO(source), name)
-    if not stat.S_ISREG(os.stat(source).st_mode):  # opening a named pipe would hang
-        raise ImageError(name, "not a file; pass the path of one image")
-    return _identify(stack.enter_context(open(source, "rb")), name)
-
-
-def _identify(file: IO[bytes], name: str) -> Image.Image:
-    """`Image.open` without its process-wide pixel limit, which refuses 200-megapixel photos."""
-    _register_readers()
-    prefix = file.read(16)
-    if not prefix:
-        raise ImageError(name, "the file is empty")
-    for format_name in _FORMATS:
-        reader, accepts = Image.OPEN.get(format_name, (None, None))
-        if reader and accepts and accepts(prefix) is True:
-            file.seek(0)
-            with contextlib.suppress(SyntaxError):  # wrong reader: AVIF and HEIF share a signature
-                return reader(file, "")
-    if prefix[8:12] in _HEIF_BRANDS and "HEIF" not in Image.OPEN:
-        raise ImageError(name, _HEIF_REMEDY)
-    raise ImageError(name, f"not an image, or its header is damaged (read: {', '.join(_FORMATS)})")
-
-
-@functools.cache
-def _register_readers() -> None:
-    Image.init()
-    with contextlib.suppress(ImportError):
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-
-
-def _check_size(size: tuple[int, int], name: str) -> None:
-    width, height = size
-    if width * height == 0:
-        raise ImageError(name, f"the image is {width} x {height}: it has no pixels")
-    if width * height > MAX_PIXELS:
-        raise ImageError(
-            name, f"{width} x {height} is past the limit of {MAX_PIXELS:,} pixels; reduce it first"
-        )
-
-
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    # The TIFF reader reports the upright size itself.
-    orientation = None if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
-    is_transposed = orientation in (5, 6, 7, 8)
-    return (image.height, image.width) if is_transposed else image.size
+    A very large image is converted and reduced band by band, since each whole copy of it would
+    take up to a gigabyte.
+    """
+    width, height = image.size
+    if width * height <= _WHOLE_PIXELS:
+        return convert(image), image.size
+    factor = max(int(step / _REDUCING_GAP), min(int(step), 2), 1)
+    rows = max(_BAND_PIXELS // (width * factor), 1) * factor
+    size = math.ceil(width / factor), math.ceil(height / factor)
+    reduced = Image.new(convert(image.crop((0, 0, 1, 1))).mode, size)
+    for top in range(0, height, rows):
+        band = convert(image.crop((0, top, width, min(top + rows, height))))
+        reduced.paste(band.reduce(factor), (0, top // factor))
+    return reduced, (width / factor, height / factor)
 
 
 def _clip(box: Sequence[float] | None, size: tuple[int, int]) -> Box:
@@ -218,49 +264,22 @@ def _clip(box: Sequence[float] | None, size: tuple[int, int]) -> Box:
     return x0, y0, x1, y1
 
 
-def _scales(region: Box, max_side: int | None, square_side: int | None) -> tuple[float, float]:
-    """The final scale, and the scale at which the photo is kept until its final resize."""
-    shortest, longest = sorted([region[2] - region[0], region[3] - region[1]])
-    if square_side:
-        target_scale = min(1.0, square_side / shortest)
-        return target_scale, min(1.0, 2 ** math.ceil(math.log2(target_scale * _DECODE_MARGIN)))
-    target_scale = min(1.0, (max_side or longest) / longest)
-    return target_scale, target_scale
-
-
 @stage("resize")
 def _crop_and_resize(
-    image: Image.Image, size: tuple[int, int], region: Box, scale: float
+    image: Image.Image,
+    extent: tuple[float, float],
+    size: tuple[int, int],
+    region: Box,
+    scale: float,
 ) -> Image.Image:
+    """`image` shows an original of this `size` from (0, 0) to `extent`."""
     x0, y0, x1, y1 = region
     target = max(1, round((x1 - x0) * scale)), max(1, round((y1 - y0) * scale))
-    width, height = image.size
+    width, height = extent
     decoded = (
-        x0 * width / size[0],
-        y0 * height / size[1],
-        x1 * width / size[0],
-        y1 * height / size[1],
+        min(x0 * width / size[0], image.width),
+        min(y0 * height / size[1], image.height),
+        min(x1 * width / size[0], image.width),
+        min(y1 * height / size[1], image.height),
     )
     return image.resize(target, Image.Resampling[_RESAMPLE.upper()], decoded, _REDUCING_GAP)
-
-
-def _to_rgb(image: Image.Image, background: int) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_eight_bits(image, background)
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    rgba = image.convert("RGBA")
-    canvas = Image.new("RGB", image.size, (background,) * 3)
-    canvas.paste(rgba, mask=rgba)
-    return canvas
-
-
-def _to_eight_bits(image: Image.Image, background: int) -> Image.Image:
-    """Scale high-bit-depth grey by the bits that its peak needs: sensors use 10 or 12 of 16."""
-    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
-    peak = float(values.max())
-    white = 1 if image.mode == "F" and peak <= 1 else 2 ** max(8, int(peak).bit_length()) - 1
-    grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = background
-    return Image.fromarray(grey)

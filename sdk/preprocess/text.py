@@ -16,14 +16,13 @@ _MAX_CHARS_PER_TOKEN = 32  # longer texts are truncated before tokenising
 
 
 def checked_text(text: object) -> str:
-    """Validate a text and normalise it to NFC: macOS and some keyboards decompose accents."""
     if not isinstance(text, str):
         raise InputError(f"a {type(text).__name__} is not a text; pass a str")
     if not text.strip():
         raise InputError(f"the text {text[:20]!r} is empty; pass some words")
     if found := re.search("[\ud800-\udfff]", text):
         raise InputError(f"the text holds {found[0]!r}, which is not Unicode; decode it as UTF-8")
-    return unicodedata.normalize("NFC", text)
+    return text
 
 
 class Tokeniser:
@@ -47,7 +46,9 @@ class Tokeniser:
         for row, text in enumerate(texts):
             lines, is_truncated = self._split(text)
             for index, line in lines.items():
-                encoding = self._tokenizer.encode(line[:max_chars])
+                # NFKC, since macOS decomposes accents, and Japanese keyboards type wide letters.
+                # After the cut, since it is quadratic in a run of accents.
+                encoding = self._tokenizer.encode(unicodedata.normalize("NFKC", line[:max_chars]))
                 ids[row, index], mask[row, index] = encoding.ids, encoding.attention_mask
                 is_truncated |= bool(encoding.overflowing) or len(line) > max_chars
             if is_truncated and warn:

@@ -16,7 +16,13 @@ from sdk._util.files import image_files, stamp_of
 from sdk.bundle.settings import ImageSettings
 from sdk.errors import ImageError, InputError
 from sdk.features.inputs import load_image
-from sdk.preprocess.images import ImageSource, check_source
+from sdk.preprocess.sources import (
+    Channels,
+    ImageSource,
+    as_bytes,
+    check_source,
+    is_one_image,
+)
 from sdk.results import AddReport, Failure
 from sdk.retrieval.preparing import Item, Prepared
 from sdk.store.base import Write
@@ -42,12 +48,14 @@ class Indexing:
         self,
         store: Store,
         settings: ImageSettings,
+        channels: Channels,
         metadata: Mapping[Any, Mapping[str, Any]] | None,
         progress: Callable[[AddReport], object] | None,
     ) -> None:
         if not isinstance(metadata, Mapping | None):
             raise InputError(f"metadata={metadata!r} is not a dict; pass {{id: {{key: value}}}}")
         self._store, self._settings, self._progress = store, settings, progress
+        self._channels = channels
         self._metadata: dict[str, str] = {}
         for key, value in (metadata or {}).items():
             if not isinstance(key, str | os.PathLike):
@@ -105,25 +113,23 @@ class Indexing:
 
     def _entries(self, images: Images) -> Iterator[tuple[str, ImageSource, str]]:
         """Each image's id, its source, and its key in `metadata`."""
-        entries: Iterable[object]
+        entries: Iterable[Any]
         if isinstance(images, Mapping):
             entries = images.items()
-        elif isinstance(images, Iterable) and not isinstance(images, str | bytes | np.ndarray):
+        elif isinstance(images, Iterable) and not is_one_image(images):
             entries = images
         else:
             entries = [images]
         if isinstance(images, dict | list | tuple):  # validate first, so a bad entry adds nothing
             for entry in entries:
                 _check_entry(entry)
-        for entry in map(_check_entry, entries):
-            if isinstance(entry, tuple):
-                yield entry[0], entry[1], entry[0]
+        for each in map(_check_entry, entries):
+            if isinstance(each, tuple):
+                yield each[0], each[1], each[0]
                 continue
-            paths: Iterable[str] = [entry]
-            if os.path.isdir(entry):
-                paths = image_files(
-                    entry, lambda error: self._fail(_failure(error.filename, error))
-                )
+            paths: Iterable[str] = [each]
+            if os.path.isdir(each):
+                paths = image_files(each, lambda error: self._fail(_failure(error.filename, error)))
             for path in paths:
                 yield path, path, self._key_of_file.get(path, path)
 
@@ -133,9 +139,9 @@ class Indexing:
             return Item(image_id, file_id(source), metadata, stamp_of(source))
         if isinstance(source, np.ndarray | Image.Image):
             # Read it now: a camera loop reuses its array, and a generator closes its image.
-            photo = load_image(self._settings, source)
+            photo = load_image(self._settings, source, channels=self._channels, exact=True)
             return Item(image_id, photo, metadata)
-        return Item(image_id, bytes(source), metadata)
+        return Item(image_id, as_bytes(source), metadata)
 
     def _collect(self, results: Prepared) -> None:
         for result in results:

@@ -12,7 +12,8 @@ from sdk._util.files import volume_of
 from sdk.embedder import Embedder
 from sdk.errors import ImageError
 from sdk.features.inputs import load_image
-from sdk.preprocess.images import ImageSource, Photo
+from sdk.preprocess.images import Photo
+from sdk.preprocess.sources import ImageSource
 from sdk.preprocess.thumbnails import encode_thumbnail
 from sdk.results import Failure
 from sdk.retrieval.model import RetrievalModel

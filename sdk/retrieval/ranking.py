@@ -18,7 +18,7 @@ from sdk.matching.word_matches import Candidate
 from sdk.preprocess.images import Photo
 from sdk.preprocess.thumbnails import decode_thumbnail
 from sdk.retrieval.model import RetrievalModel
-from sdk.retrieval.verification import Checked, check_appearance
+from sdk.retrieval.verification import Checked, check_appearance, stored_picture
 from sdk.store.asmk import aggregate
 from sdk.store.base import Record
 from sdk.store.metadata import Filter
@@ -63,12 +63,14 @@ class Shortlist:
 
 
 @stage("shortlist")
-def score_words(store: Store, where: Filter, views: Views) -> WordScores:
+def score_words(
+    store: Store, where: Filter, views: Views, count: int = SHORTLIST_SIZE
+) -> WordScores:
     """The best rows by ASMK. It needs no global vector, so it comes first."""
     words = np.concatenate([view.words.ravel() for view in views])
     bag = aggregate(words, np.concatenate([view.signatures.ravel() for view in views]))
-    with store.reading(where) as reader:
-        return reader.by_words(bag, SHORTLIST_SIZE)
+    with store.reading(where, vectors=None) as reader:
+        return reader.by_words(bag, count)
 
 
 @stage("shortlist")
@@ -146,12 +148,17 @@ def verify_candidates(
     found = model.matcher.match(query.views, list(candidates.values()), map_)
     matches = {rows[number]: match for number, match in found.items()}
     nearest = np.argsort(-listed.cosines, kind="stable")[:CANDIDATES_BY_COLOUR]
-    with store.reading([]) as reader:
+    with store.reading([], vectors=None) as reader:
         thumbnails = reader.thumbnails({*matches, *listed.rows[nearest].tolist()})
     picture = Picture(
         np.asarray(photo.pixels), photo.pixels.size, query.views[0].features.positions
     )
-    checked = check_appearance(model, picture, matches, candidates, thumbnails, map_)
+    pictures = {
+        row: stored_picture(model, candidates[row], thumbnails.get(row))
+        for row, match in matches.items()
+        if verdict.can_align(match)
+    }
+    checked = check_appearance(model, picture, matches, pictures, map_)
 
     evidence = np.zeros(len(listed.rows))
     evidence[np.searchsorted(listed.rows, list(checked))] = [

@@ -9,7 +9,7 @@ import numpy as np
 from more_itertools import chunked, flatten
 
 from sdk._util.timing import stage
-from sdk.matching.alignment import Picture
+from sdk.matching.alignment import NO_PIXELS, Picture
 from sdk.matching.geometry import GeometricMatch, relate
 from sdk.matching.matchers import Map
 from sdk.matching.verdict import can_align, match_log_odds
@@ -39,27 +39,37 @@ class Checked:
 
 
 @stage("appearance")
+def stored_picture(model: RetrievalModel, candidate: Candidate, thumbnail: bytes | None) -> Picture:
+    pixels, (records, size) = decode_thumbnail(thumbnail), candidate
+    return Picture(
+        NO_PIXELS if pixels is None else pixels, size, model.codec.positions(records, size)
+    )
+
+
+@stage("appearance")
 def check_appearance(
     model: RetrievalModel,
     query: Picture,
     matches: Mapping[int, GeometricMatch],
-    candidates: Mapping[int, Candidate],
-    thumbnails: Mapping[int, bytes],
+    pictures: Mapping[int, Picture],
     map_: Map,
 ) -> dict[int, Checked]:
-    """All mappings are by row of the store."""
-    pictures, checked = {}, {}
-    for row, match in matches.items():
-        checked[row] = Checked(match, UNSEEN_LOG_ODDS if match.verified else None)
-        if can_align(match) and (pixels := decode_thumbnail(thumbnails.get(row))) is not None:
-            records, size = candidates[row]
-            pictures[row] = Picture(pixels, size, model.codec.positions(records, size))
+    """By row of the store. `pictures` are needed only for the matches that `can_align`."""
+    checked = {
+        row: Checked(match, UNSEEN_LOG_ODDS if match.verified else None)
+        for row, match in matches.items()
+    }
+    aligned = {
+        row: picture
+        for row, match in matches.items()
+        if can_align(match) and (picture := pictures[row]).has_pixels
+    }
 
     def compare(pairs: dict[int, tuple[Picture, Picture, GeometricMatch]]) -> dict[int, float]:
         batches = chunked(pairs.values(), model.appearance.batch_size)
         return dict(zip(pairs, flatten(map_(model.appearance, batches)), strict=True))
 
-    scores = compare({row: (picture, query, matches[row]) for row, picture in pictures.items()})
+    scores = compare({row: (picture, query, matches[row]) for row, picture in aligned.items()})
     checked |= {row: Checked(matches[row], score) for row, score in scores.items()}
 
     # Two images that claim one place are photos of one object only if they agree with each other.

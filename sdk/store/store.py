@@ -77,9 +77,13 @@ class Store:
                 connection.execute(insert, TEXT_MODEL, json.dumps(vars(new)))
         return msgspec.convert(self.setting(TEXT_MODEL), ModelRecord | None)
 
-    def __len__(self) -> int:
+    def version(self) -> schema.Commit:
+        """The latest commit, which changes with every write."""
         with self.database.transaction() as connection:
-            return schema.Commit.latest(connection).images
+            return schema.Commit.latest(connection)
+
+    def __len__(self) -> int:
+        return self.version().images
 
     def find(self, image_id: str) -> Record | None:
         with self.database.transaction() as connection:
@@ -136,8 +140,10 @@ class Store:
         return self._indexes[table]
 
     @contextlib.contextmanager
-    def reading(self, where: Filter, table: str = schema.VECTORS) -> Iterator[Reader]:
-        index = self.index(table)
+    def reading(self, where: Filter, vectors: str | None = schema.VECTORS) -> Iterator[Reader]:
+        """`vectors` names the table to search. With None, no vector index is loaded."""
+        table = vectors or schema.VECTORS
+        index = self.index(table) if vectors else self._indexes[table]
         with self.database.transaction() as connection:
             yield Reader(connection, table, index, self._current_words, where)
 

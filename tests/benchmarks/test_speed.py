@@ -19,7 +19,8 @@ def test_a_run_is_saved_drawn_and_compared(no_gpu, bundle, tmp_path, monkeypatch
     run = json.loads(saved.read_text())
     ours, peer = "embedx, onnxruntime cpu int8", "transformers fp32 with OpenCV SIFT"
     rows = {(row["job"], row["contender"]): row for row in run["rows"]}
-    assert list(rows) == [("search", ours), ("search", peer), ("index", ours), ("index", peer)]
+    assert list(rows)[:2] == [("find all", ours), ("track", ours)]
+    assert list(rows)[2:] == [("search", ours), ("search", peer), ("index", ours), ("index", peer)]
     search = rows["search", ours]
     assert 0 < search["p50_ms"] <= search["p95_ms"] <= search["p99_ms"] and search["calls"] == 4
     assert 0.99 < search["cosine"] < 1 and search["peak_mb"] > 50 and search["load_s"] > 0
@@ -34,7 +35,7 @@ def test_a_run_is_saved_drawn_and_compared(no_gpu, bundle, tmp_path, monkeypatch
     lines = json.loads(
         embedx("bench", "--compare", saved, tmp_path / "faster.json", "--json").stdout
     )
-    assert [line["speed-up"] for line in lines] == ["2.00", "1.00", "1.00", "1.00"]
+    assert [line["speed-up"] for line in lines] == ["1.00"] * 2 + ["2.00"] + ["1.00"] * 3
     assert "not a run" in embedx("bench", "--compare", saved, chart, status=1).stderr
 
 

@@ -11,7 +11,8 @@ from PIL import Image
 
 from sdk import ImageError, InputError
 from sdk._util.files import image_files
-from sdk.preprocess.images import MAX_PIXELS, load_photo
+from sdk.preprocess.decoding import MAX_PIXELS
+from sdk.preprocess.images import load_photo
 from tests.helpers import python, sample, shared
 
 
@@ -180,10 +181,10 @@ def test_a_200_megapixel_photo_loads():
 
 
 @pytest.mark.parametrize(
-    "array", [np.zeros((4, 4, 3)), np.zeros((3, 8, 8), np.uint8), np.zeros((4, 4), np.uint8)]
+    "array", [np.zeros((4, 4, 3)), np.zeros((3, 8, 8), np.uint8), np.zeros(4, np.uint8)]
 )
 def test_a_wrong_array_is_refused_with_its_dtype_and_shape(array):
-    with pytest.raises(ImageError, match=rf"{array.dtype} and shape \({array.shape[0]}, "):
+    with pytest.raises(ImageError, match=rf"{array.dtype} and shape \({array.shape[0]},"):
         load_photo(array)
 
 

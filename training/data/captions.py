@@ -52,7 +52,7 @@ def read_captions(
         if row.caption.strip():
             path = finder.find(row.image)
             item = items.setdefault(path, Captioned(path))
-            item.captions.append(checked_text(row.caption.strip()))
+            item.captions.append(unicodedata.normalize("NFKC", checked_text(row.caption.strip())))
             if item.label and row.label and item.label != row.label:
                 raise InputError(
                     f"{file} puts {row.image} in {item.label!r} and {row.label!r}; keep one"

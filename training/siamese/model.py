@@ -44,7 +44,9 @@ class KochTower(nn.Module):
         )
         for layer in self.layers:
             if isinstance(layer, nn.Conv2d | nn.Linear):
-                (initialise_as_koch if config.initialisation == "koch" else _initialise_as_he)(layer)
+                (initialise_as_koch if config.initialisation == "koch" else _initialise_as_he)(
+                    layer
+                )
 
     def forward(self, image: Tensor) -> Tensor:
         return self.layers(_channels_last(_as_floats(image)))

@@ -32,7 +32,7 @@ def train_siamese(
     from_scratch: bool = False,
     trials: int = 0,
 ) -> Trained | None:
-    """Train with the config of `base`, Koch's or a shipped model's, changed by the file `overrides`.
+    """Train with Koch's config or a shipped model's, changed by the file `overrides`.
 
     With `trials`, search for the settings, and return the best run.
     """

@@ -121,7 +121,7 @@ def test_remove_takes_ids_and_any_form_of_a_path(retriever, folder, monkeypatch)
 def test_decoded_images_are_freed_while_more_stream_through(tiny, tmp_path, monkeypatch):
     decoded, alive = [], []
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         photo = load_image(*arguments)
         decoded.append(weakref.ref(photo.pixels))
         alive.append(sum(pixels() is not None for pixels in decoded))
