@@ -18,7 +18,7 @@ if not camera.isOpened():
     sys.exit(f"OpenCV cannot open {source}")
 
 try:
-    with sdk.Retriever(store, channels="bgr") as catalog:
+    with sdk.Retriever(store, channels="bgr", read_only=True) as catalog:
         tracker, in_view = catalog.tracker(), set[int | None]()
         while (frame := camera.read()[1]) is not None:
             hits = tracker.update(frame)

@@ -70,7 +70,10 @@ def make_app(retriever: sdk.Retriever) -> FastAPI:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
+    if len(sys.argv) != 2:
         sys.exit(__doc__)
-    with sdk.Retriever(sys.argv[1]) as opened:
-        uvicorn.run(make_app(opened), host="127.0.0.1", port=8000)
+    try:
+        with sdk.Retriever(sys.argv[1], read_only=True) as opened:
+            uvicorn.run(make_app(opened), host="127.0.0.1", port=8000)
+    except sdk.Error as error:  # its message has the remedy
+        sys.exit(str(error))

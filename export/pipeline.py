@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from export.sources import Source
 from export.tensorrt.engine import Built, Target, build_engine
 from export.variants import Say, Variants
 from sdk.backends import driver
-from sdk.bundle.layout import are_bundle_files
+from sdk.bundle.layout import MANIFEST, are_bundle_files
+from sdk.bundle.manifest import NewerBundleError
 from sdk.bundle.reader import Bundle
 from sdk.errors import BackendError, BundleError
 from sdk.features.graphs import feature_bundle, needs_feature_graphs
@@ -85,8 +85,17 @@ def _draft(source: Source | Bundle, out: Path, options: Options, say: Say) -> tu
     """The bundle to extend, and whether it has just been made."""
     identity = source.manifest if isinstance(source, Bundle) else source
     existing = None
-    with contextlib.suppress(BundleError):
+    try:
         existing = Bundle(out)
+    except BundleError as error:
+        manifest = (out / MANIFEST).read_bytes() if (out / MANIFEST).is_file() else b""
+        is_this_model = identity.fingerprint.encode() in manifest
+        if (
+            manifest
+            and not options.replace
+            and (isinstance(error, NewerBundleError) or not is_this_model)
+        ):
+            raise ExportError(f"{error}. To overwrite it, pass --replace") from error
     if existing is not None and existing.manifest.fingerprint != identity.fingerprint:
         if not options.replace:
             raise ExportError(

@@ -9,7 +9,7 @@ from sdk.embedder import Embedder
 from sdk.errors import BackendError, BundleError, Error, ImageError, InputError, StoreError
 from sdk.gallery import Gallery
 from sdk.preprocess.sources import ImageSource
-from sdk.results import AddReport, Classification, Failure, Hit, Spot, Verdict
+from sdk.results import AddReport, Classification, Failure, Hit, Item, PruneReport, Spot, Verdict
 from sdk.retrieval.tracker import Tracker
 from sdk.retriever import Retriever
 from sdk.verifier import Verifier
@@ -30,6 +30,8 @@ __all__ = [
     "ImageError",
     "ImageSource",
     "InputError",
+    "Item",
+    "PruneReport",
     "Retriever",
     "Spot",
     "StoreError",

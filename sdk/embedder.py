@@ -8,19 +8,27 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
-from more_itertools import chunked, spy
+from more_itertools import chunked
 
 from sdk._util.arrays import Arrays
 from sdk._util.forks import cached_property
-from sdk._util.machine import thread_budget
-from sdk._util.threads import ordered_map
+from sdk._util.threads import Pool
 from sdk._util.timing import logged
 from sdk.backends.base import Backend, BackendInfo, finite
 from sdk.backends.select import BackendName, Request, open_backend
 from sdk.bundle.installed import find_bundle
-from sdk.bundle.layout import EMBEDDING, IMAGE_GRAPH, TEXT_GRAPH, Precision
+from sdk.bundle.layout import (
+    EMBEDDING,
+    IMAGE_GRAPH,
+    RETRIEVAL,
+    RETRIEVAL_GRAPH,
+    TEXT_GRAPH,
+    VERIFICATION,
+    VERIFICATION_GRAPH,
+    Precision,
+)
 from sdk.bundle.settings import EmbeddingSettings
-from sdk.errors import BackendError
+from sdk.errors import BackendError, InputError
 from sdk.features.heatmap import find_spot, patch_scores
 from sdk.features.inputs import TextInputs, image_batch, load_image
 from sdk.preprocess.images import Photo
@@ -35,7 +43,11 @@ from sdk.preprocess.text import checked_text
 from sdk.results import Spot
 
 DEFAULT_MODEL = "siglip2-base"
-_TEXTS_AT_ONCE = 32
+_IMAGE_GRAPHS = {
+    EMBEDDING: IMAGE_GRAPH,
+    RETRIEVAL: RETRIEVAL_GRAPH,
+    VERIFICATION: VERIFICATION_GRAPH,
+}
 
 
 class Embedder:
@@ -45,7 +57,8 @@ class Embedder:
     several threads.
 
     Args:
-        model: An exported model's name, or a bundle's folder.
+        model: An exported model's name, or a bundle's folder. A Retriever's or a Verifier's
+            model gives its image vectors, and takes no text.
         backend: "auto" takes the fastest that works here. A named backend, precision or device
             is either used or an error: there is no fallback from it.
         precision: By default, the fastest that passes the accuracy gate on this machine.
@@ -75,10 +88,12 @@ class Embedder:
         self._channels = checked_channels(channels)
         self._request = Request(backend, precision, device, threads)
         self._request.check_gpu()
-        self.bundle = find_bundle(DEFAULT_MODEL if model is None else model, EMBEDDING)
+        self.bundle = find_bundle(DEFAULT_MODEL if model is None else model)
         manifest = self.bundle.manifest
-        self.dimensions: int = manifest.graphs[IMAGE_GRAPH].outputs["vector"].shape[0]
-        self._settings = manifest.settings_as(EmbeddingSettings)
+        self._graph = _IMAGE_GRAPHS[manifest.task]
+        self._output, vector = next(iter(manifest.graphs[self._graph].outputs.items()))
+        self.dimensions: int = vector.shape[0]
+        self._settings, self._pool = manifest.settings, Pool(threads)
         self._towers: dict[str, tuple[Backend, BackendInfo]] = {}
         self._loading = threading.Lock()
         self._closed = False
@@ -86,7 +101,7 @@ class Embedder:
     @property
     def backend(self) -> BackendInfo:
         """What runs the image tower, or the text tower while only that has been used."""
-        return self._tower(TEXT_GRAPH if list(self._towers) == [TEXT_GRAPH] else IMAGE_GRAPH)[1]
+        return self._tower(TEXT_GRAPH if list(self._towers) == [TEXT_GRAPH] else self._graph)[1]
 
     @logged("Embedder.embed_images")
     def embed_images(self, images: ImageSource | Iterable[ImageSource]) -> np.ndarray:
@@ -102,13 +117,9 @@ class Embedder:
             ImageError: An image cannot be read.
         """
         sources: Any = [images] if is_one_image(images) else images
-        taken = (self._load(x) if is_in_memory(x) else x for x in sources)
-        batches = chunked(taken, self._tower(IMAGE_GRAPH)[0].batch_size)
-        first, batches = spy(batches, 2)
-        if len(first) < 2:  # threads would only add their cost
-            return self._joined(map(self._vectors, first))
-        threads = thread_budget(self._request.threads)
-        return self._joined(ordered_map(self._vectors, batches, threads))
+        taken = (self._pool.run(self._load, x) if is_in_memory(x) else x for x in sources)
+        batches = chunked(taken, self._tower(self._graph)[0].batch_size)
+        return self._joined(self._pool.ordered_map(self._vectors, batches))
 
     @logged("Embedder.embed_texts")
     def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:
@@ -125,11 +136,14 @@ class Embedder:
         """
         is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes)
         checked = [checked_text(text) for text in (texts if is_many else [texts])]
-        vectors = []
-        for batch in chunked(checked, _TEXTS_AT_ONCE):
-            outputs = self._tower(TEXT_GRAPH)[0].run(self._text_inputs(batch))
-            vectors.append(finite(outputs["vector"]))
-        return self._joined(vectors)
+        if not checked:
+            return self._joined([])
+        self._text_settings()
+        tower = self._tower(TEXT_GRAPH)[0]
+        batches = map(self._text_inputs, chunked(checked, tower.batch_size))
+        return self._joined(
+            self._pool.ordered_map(lambda x: finite(tower.run(x)["vector"]), batches)
+        )
 
     @overload
     def locate(self, image: ImageSource, phrases: str) -> Spot: ...  # type: ignore[overload-overlap]
@@ -153,12 +167,12 @@ class Embedder:
             InputError: A phrase is empty.
         """
         listed = [phrases] if isinstance(phrases, str) else list(phrases)
-        vectors, photo = self.embed_texts(listed), self._load(image)
-        seen = self._run_image_tower([photo], details=True)
+        vectors, photo = self.embed_texts(listed), self._pool.run(self._load, image)
+        seen = self._pool.run(self._run_image_tower, [photo], True)
         spots = [
             find_spot(
                 phrase,
-                patch_scores(seen["patches"][0], vector, self._settings.heatmap),
+                patch_scores(seen["patches"][0], vector, self._text_settings().heatmap),
                 float(seen["vector"][0] @ vector),
                 photo.original_size,
             )
@@ -168,6 +182,7 @@ class Embedder:
 
     def close(self) -> None:
         """Free the model. Later calls raise an error."""
+        self._pool.close()
         with self._loading:
             self._closed = True
             self.__dict__.pop("_text_inputs", None)
@@ -189,6 +204,12 @@ class Embedder:
                     self._towers[graph] = open_backend(self.bundle, graph, self._request)
         return self._towers[graph]
 
+    def _text_settings(self) -> EmbeddingSettings:
+        if not isinstance(self._settings, EmbeddingSettings):
+            name = self.bundle.manifest.name
+            raise InputError(f"{name} embeds only images; for text, use {DEFAULT_MODEL}")
+        return self._settings
+
     @cached_property
     def _text_inputs(self) -> TextInputs:
         return TextInputs(self.bundle)
@@ -197,12 +218,12 @@ class Embedder:
         return load_image(self._settings, image, channels=self._channels)
 
     def _vectors(self, images: Sequence[ImageSource | Photo]) -> np.ndarray:
-        return self._run_image_tower(images, details=False)["vector"]
+        return self._run_image_tower(images, details=False)[self._output]
 
-    def _run_image_tower(self, images: Sequence[ImageSource | Photo], *, details: bool) -> Arrays:
+    def _run_image_tower(self, images: Sequence[ImageSource | Photo], details: bool) -> Arrays:
         pixels = image_batch(self._settings, [self._load(image) for image in images])
-        outputs = self._tower(IMAGE_GRAPH)[0].run({"image": pixels}, details=details)
-        finite(outputs["vector"])
+        outputs = self._tower(self._graph)[0].run({"image": pixels}, details=details)
+        finite(outputs[self._output])
         return outputs
 
     def _joined(self, batches: Iterable[np.ndarray]) -> np.ndarray:

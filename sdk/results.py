@@ -84,14 +84,50 @@ class AddReport:
     """What `Retriever.add` did.
 
     Attributes:
-        added: The number of images that were new or had changed.
+        added: The number of images that were new or had changed. An id counts once.
         skipped: The number already stored with these pixels. Their metadata was still applied.
         failed: The images that could not be read.
+        updated: Of those skipped, the number whose metadata changed.
+        moved: Of those skipped, the number of renamed files whose records followed them.
     """
 
     added: int = 0
     skipped: int = 0
     failed: list[Failure] = field(default_factory=list)
+    updated: int = 0
+    moved: int = 0
+
+
+@dataclass(frozen=True)
+class Item:
+    """A stored image.
+
+    Attributes:
+        id: The image's id in the store.
+        metadata: What was stored with the image.
+        path: The image's file, or None if it came from no file.
+        size: The image's width and height.
+        vector: Its global vector: float32, of unit length.
+    """
+
+    id: str
+    metadata: dict[str, Any]
+    path: str | None
+    size: tuple[int, int]
+    vector: np.ndarray = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class PruneReport:
+    """What `Retriever.prune` did.
+
+    Attributes:
+        dropped: The ids whose files had vanished.
+        kept: The ids whose files are missing, but may be on a drive that is not mounted.
+    """
+
+    dropped: list[str]
+    kept: list[str]
 
 
 @dataclass(frozen=True)

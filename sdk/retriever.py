@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import numbers
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from more_itertools import chunked, flatten
 from PIL import Image
 
 from sdk import embedder
-from sdk._util.machine import thread_budget
-from sdk._util.threads import Pool, ordered_map, workers
+from sdk._util.blas import blas
+from sdk._util.threads import Pool, result_of, settle
 from sdk._util.timing import logged
 from sdk.backends.base import BackendInfo
 from sdk.backends.select import BackendName, Request
@@ -24,7 +24,7 @@ from sdk.bundle.settings import LocalFeatureName, RetrievalSettings
 from sdk.errors import BackendError, InputError
 from sdk.features.inputs import load_image
 from sdk.matching.feature_types import FEATURE_TYPES
-from sdk.preprocess.images import Photo, load_photo
+from sdk.preprocess.images import Photo
 from sdk.preprocess.sources import (
     Channels,
     ImageSource,
@@ -34,24 +34,26 @@ from sdk.preprocess.sources import (
     is_one_image,
 )
 from sdk.results import AddReport, Hit
+from sdk.retrieval.catalogue import Catalogue, Where
+from sdk.retrieval.entries import Images, PathLike
 from sdk.retrieval.frames import FrameSearch
-from sdk.retrieval.hits import make_hit
-from sdk.retrieval.indexing import Images, Indexing, PathLike, Preparing, file_id
+from sdk.retrieval.indexing import Indexing
 from sdk.retrieval.model import RetrievalModel
-from sdk.retrieval.preparing import prepare
-from sdk.retrieval.ranking import Ranked, rank, score_words
+from sdk.retrieval.preparing import Job, Prepared, Workers, prepare
+from sdk.retrieval.searching import Searching
 from sdk.retrieval.store_models import check_same, choose_bundle, record_of
-from sdk.retrieval.text_search import TextSearch
+from sdk.retrieval.stored_photos import load_as_added
+from sdk.retrieval.text_search import TextQuery, TextSearch
 from sdk.retrieval.tracker import Tracker
 from sdk.retrieval.upgrading import upgrade
-from sdk.store.metadata import Filter, to_filter
 from sdk.store.schema import TEXT_VECTORS
 from sdk.store.store import Store
 
 DEFAULT_MODEL = "dinov2-small"
+_MAX_HITS = 1 << 30  # more than any store holds, and within what a database counts to
 
 
-class Retriever:
+class Retriever(Catalogue):
     """Finds the very object that a photo shows in a collection of images.
 
     Candidates from a global vector and from visual words are verified by geometry and appearance.
@@ -69,6 +71,7 @@ class Retriever:
         threads: CPU threads to use. By default, as many as affinity and quotas allow.
         channels: The order of an array's channels: "rgb", or "bgr" for OpenCV's frames.
         local_features: The kind that a new store keeps. It cannot be changed later.
+        read_only: Create, upgrade and write nothing. A missing store is then an error.
 
     Attributes:
         backend: What runs the network, and why.
@@ -96,6 +99,7 @@ class Retriever:
         threads: int | None = None,
         local_features: LocalFeatureName | None = None,
         channels: Channels = "rgb",
+        read_only: bool = False,
     ) -> None:
         self._channels = checked_channels(channels)
         self._request = request = Request(backend, precision, device, threads)
@@ -103,11 +107,10 @@ class Retriever:
             raise InputError(
                 f"local_features={local_features!r}: choose from {', '.join(FEATURE_TYPES)}"
             )
-        self._threads = thread_budget(threads)
         with contextlib.ExitStack() as cleanup:
-            self._store = cleanup.enter_context(Store(store))
-            self.name = name = self._store.name
-            stored = self._store.model()
+            super().__init__(cleanup.enter_context(Store(store, read_only=read_only)))
+            name = self.name
+            stored = self._store.existing_model() if read_only else self._store.model()
             if model is None:
                 model = stored.name if stored else DEFAULT_MODEL
             bundle = choose_bundle(model, RETRIEVAL, stored, name)
@@ -126,10 +129,12 @@ class Retriever:
 
             self._model = RetrievalModel(bundle, wanted.local_features, request)
             cleanup.callback(self._model.close)
-            self.backend = self._model.backend
+            self.backend, self._pool = self._model.backend, Pool(threads)
+            cleanup.callback(self._pool.close)
             # Last, so that no failure above leaves a new file behind.
             check_same(stored or self._store.create(wanted), wanted, name)
-            upgrade(self._store, self._model.settings, self._threads)
+            if not read_only:
+                upgrade(self._store, self._model.settings, self._pool)
             if text:
                 self.enable_text(None if text is True else text)
             self._cleanup = cleanup.pop_all()
@@ -155,7 +160,8 @@ class Retriever:
             stored = wanted  # its bundle may be in a new place
         self._text = TextSearch(self._store, stored, self._request, self._model.settings)
         self._text.embedder  # noqa: B018  (a missing bundle is an error now)
-        self._text.complete(progress)
+        if not self._store.database.read_only:
+            self._text.complete(self._pool, progress)
 
     @logged("Retriever.add")
     def add(
@@ -183,7 +189,10 @@ class Retriever:
             StoreError: The store cannot be written.
         """
         indexing = Indexing(self._store, self._model.settings, self._channels, metadata, progress)
-        return indexing.run(images, self._on_threads() if ray is None else self._on_cluster(ray))
+        self._store.check_writable()
+        workers = self._on_threads() if ray is None else self._on_cluster(ray)
+        with blas.on_one_thread(), workers as started:
+            return indexing.run(images, started)
 
     def build_index(self) -> None:
         """Build the vector index of a large store now, so that the next search need not.
@@ -201,9 +210,11 @@ class Retriever:
         image: ImageSource,
         k: int = 10,
         *,
-        where: Mapping[str, Any] | None = None,
+        where: Where | None = None,
         box: Sequence[float] | None = None,
         verify: bool = True,
+        group_by: str | None = None,
+        text: str | None = None,
     ) -> list[Hit]:
         """Find the stored images that show the object in `image`.
 
@@ -213,6 +224,8 @@ class Retriever:
             where: Metadata that a hit must have. A list means any of its values.
             box: (x0, y0, x1, y1) to crop the query to.
             verify: False skips spatial verification, so that no hit is verified.
+            group_by: A metadata key, to get the best hit for each of `k` of its values.
+            text: Words that hits should fit too. It needs text search.
 
         Returns:
             Up to `k` hits, best first.
@@ -222,10 +235,9 @@ class Retriever:
             InputError: `k`, `where` or `box` is of the wrong kind.
             StoreError: The store cannot be read.
         """
-        k, narrowed = _checked_k(k), to_filter(where)
-        photo = load_image(self._model.settings, image, box, channels=self._channels)
-        with workers(self._threads) as pool:
-            return self._search([photo], k, narrowed, verify, pool)[0]
+        searching = self._searching(k, where, group_by, verify)
+        words = None if text is None else self._words(text)
+        return self._pool.run(lambda: searching.by_photos([self._load(image, box)], words)[0])
 
     @logged("Retriever.search_many")
     def search_many(
@@ -233,8 +245,9 @@ class Retriever:
         images: Iterable[ImageSource],
         k: int = 10,
         *,
-        where: Mapping[str, Any] | None = None,
+        where: Where | None = None,
         verify: bool = True,
+        group_by: str | None = None,
     ) -> list[list[Hit]]:
         """Search with several images. They go through the graphs in batches, which suits a GPU.
 
@@ -243,6 +256,7 @@ class Retriever:
             k: The number of hits to return.
             where: Metadata that a hit must have. A list means any of its values.
             verify: False skips spatial verification, so that no hit is verified.
+            group_by: A metadata key, to get the best hit for each of `k` of its values.
 
         Returns:
             For each image in order, what `search` returns.
@@ -252,23 +266,50 @@ class Retriever:
             InputError: `images` is a single image, or `k` or `where` is of the wrong kind.
             StoreError: The store cannot be read.
         """
-        k, narrowed, settings = _checked_k(k), to_filter(where), self._model.settings
+        searching = self._searching(k, where, group_by, verify)
         if is_one_image(images):
             raise InputError(f"images={describe(images)} is one image; pass a list, or use search")
-
-        def search_batch(batch: list[ImageSource | Photo]) -> list[list[Hit]]:
-            photos = [load_image(settings, image) for image in batch]
-            return self._search(photos, k, narrowed, verify, None)
-
-        taken = (
-            load_image(settings, x, channels=self._channels) if is_in_memory(x) else x
-            for x in images
+        taken = (self._pool.run(self._load, x) if is_in_memory(x) else x for x in images)
+        found = self._pool.ordered_map(
+            lambda batch: searching.by_photos(list(map(self._load, batch))),
+            chunked(taken, self._model.batch_size),
         )
-        batches = chunked(taken, self._model.batch_size)
-        return list(flatten(ordered_map(search_batch, batches, self._threads)))
+        return list(flatten(found))
+
+    @logged("Retriever.similar")
+    def similar(
+        self,
+        image_id: PathLike,
+        k: int = 10,
+        *,
+        where: Where | None = None,
+        verify: bool = True,
+        group_by: str | None = None,
+    ) -> list[Hit]:
+        """Search with a stored image, by its stored features. It needs no file.
+
+        Args:
+            image_id: The image, which is not among the hits.
+            k: The number of hits to return.
+            where: Metadata that a hit must have. A list means any of its values.
+            verify: False skips spatial verification, so that no hit is verified.
+            group_by: A metadata key, to get the best hit for each of `k` of its values.
+
+        Returns:
+            Up to `k` hits, best first.
+
+        Raises:
+            InputError: The id is not stored, or `k` or `where` is of the wrong kind.
+            StoreError: The store cannot be read.
+        """
+        searching = self._searching(k, where, group_by, verify)
+        while True:  # again, if it was replaced in between
+            found = self._required(self._find(image_id), image_id)
+            if (hits := self._pool.run(searching.by_stored, *found)) is not None:
+                return hits
 
     @logged("Retriever.find_all")
-    def find_all(self, image: ImageSource, where: Mapping[str, Any] | None = None) -> list[Hit]:
+    def find_all(self, image: ImageSource, where: Where | None = None) -> list[Hit]:
         """Find every stored object in a frame, repeats too.
 
         Args:
@@ -284,12 +325,9 @@ class Retriever:
             StoreError: The store cannot be read.
         """
         search = self._frame_search(where)
-        with workers(self._threads) as pool:
-            scene = search.load(image)
-            found = search.finder(scene, pool.each).find()
-            return search.hits(scene, sorted(found, key=lambda each: -each.score))
+        return self._pool.run(search.find_all, image, self._pool.each)
 
-    def tracker(self, where: Mapping[str, Any] | None = None) -> Tracker:
+    def tracker(self, where: Where | None = None) -> Tracker:
         """Start following stored objects through one stream of frames.
 
         Args:
@@ -301,11 +339,11 @@ class Retriever:
         Raises:
             InputError: `where` is of the wrong kind, or the store holds DELG's local features.
         """
-        return Tracker(self._frame_search(where), self._threads)
+        return Tracker(self._frame_search(where), self._pool)
 
     @logged("Retriever.search_text")
     def search_text(
-        self, text: str, k: int = 10, *, where: Mapping[str, Any] | None = None
+        self, text: str, k: int = 10, *, where: Where | None = None, group_by: str | None = None
     ) -> list[Hit]:
         """Find the stored images that fit a description.
 
@@ -313,6 +351,7 @@ class Retriever:
             text: The description, in any language.
             k: The number of hits to return.
             where: Metadata that a hit must have. A list means any of its values.
+            group_by: A metadata key, to get the best hit for each of `k` of its values.
 
         Returns:
             Up to `k` hits, best first. A score is a cosine, and no hit is verified.
@@ -321,30 +360,8 @@ class Retriever:
             InputError: Text search is not on, or the text is empty.
             BundleError: The store's text model is not exported.
         """
-        if (search := self._text_search()) is None:
-            raise InputError(
-                f"{self._store.name} has no text search; open it with Retriever(..., text=True), "
-                "or run `embedx index STORE --text`"
-            )
-        return [
-            _hit(ranked, None) for ranked in search.search(text, _checked_k(k), to_filter(where))
-        ]
-
-    def remove(self, ids: PathLike | Iterable[PathLike]) -> int:
-        """Remove images from the store. Their files are left alone.
-
-        Args:
-            ids: One id or several. A file may be named by any form of its path.
-
-        Returns:
-            How many of them were stored.
-
-        Raises:
-            InputError: An id is not text.
-            StoreError: The store cannot be written.
-        """
-        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
-        return self._store.remove([self._resolve(image_id) for image_id in listed])
+        searching, words = self._searching(k, where, group_by), self._words(text)
+        return self._pool.run(searching.by_text, words)
 
     def thumbnail(self, image_id: PathLike, max_side: int = 256) -> Image.Image:
         """Get a stored image, upright and reduced.
@@ -354,17 +371,18 @@ class Retriever:
             max_side: The greatest width and height, in pixels.
 
         Returns:
-            The image, from the store's own copy if it has one, else from its file.
+            The image as it was added. If its file is gone or has changed, that is the store's own
+            thumbnail, which is about 224 pixels wide.
 
         Raises:
             InputError: The id is not in the store.
-            ImageError: The image's file cannot be read.
+            ImageError: Its file is gone or has changed, and the store has no thumbnail of it.
         """
-        record = self._store.find(self._resolve(image_id))
-        if record is None:
-            raise InputError(f"{image_id!r} is not in the store; pass the id of a hit")
-        source = self._store.copy_of(record.id) or record.origin.path or b""
-        return load_photo(source, max_side=max_side).pixels
+        found = self._required(self._find(image_id), image_id)
+        if not isinstance(max_side, numbers.Integral) or max_side < 1:
+            raise InputError(f"max_side={max_side!r}: pass a whole number from 1 up")
+        settings = self._model.settings
+        return self._pool.run(load_as_added, self._store, settings, *found, max_side).pixels
 
     def close(self) -> None:
         """Close the store and free the model. Later calls raise an error."""
@@ -376,43 +394,50 @@ class Retriever:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __bool__(self) -> bool:
-        return True  # an empty store is still a Retriever
+    def _load(self, image: ImageSource | Photo, box: Sequence[float] | None = None) -> Photo:
+        return load_image(self._model.settings, image, box, channels=self._channels)
 
-    def __len__(self) -> int:
-        return len(self._store)
+    def _searching(
+        self, k: int, where: Where | None, group_by: str | None, verify: bool = True
+    ) -> Searching:
+        if not isinstance(k, numbers.Integral) or k < 1:
+            raise InputError(f"k={k!r}: pass a whole number from 1 up")
+        narrowed, count = self._filter(where, group_by), min(int(k), _MAX_HITS)
+        return Searching(self._store, self._model, self._pool, count, narrowed, group_by, verify)
 
-    def __contains__(self, image_id: object) -> bool:
-        is_id = isinstance(image_id, str | os.PathLike)
-        return is_id and self._store.find(self._resolve(image_id)) is not None
+    def _words(self, text: str) -> TextQuery:
+        if (search := self._text_search()) is None:
+            raise InputError(
+                f"{self.name} has no text search; open it with Retriever(..., text=True), "
+                "or run `embedx index STORE --text`"
+            )
+        return self._pool.run(search.words, text)
 
-    def _search(
-        self, photos: list[Photo], k: int, where: Filter, verify: bool, pool: Pool | None
-    ) -> list[list[Hit]]:
-        map_, hits = pool.each if pool else map, []
-        by_words = functools.partial(score_words, self._store, where)
-        queries = self._model.extractor.for_query(photos, by_words, pool)
-        for photo, query in zip(photos, queries, strict=True):
-            found = rank(self._store, self._model, photo, query, k, where, verify=verify, map_=map_)
-            hits.append([_hit(ranked, photo) for ranked in found])
-        return hits
+    def _frame_search(self, where: Where | None) -> FrameSearch:
+        return FrameSearch(self._store, self._model, self._filter(where), self._channels)
 
-    def _frame_search(self, where: Mapping[str, Any] | None) -> FrameSearch:
-        return FrameSearch(self._store, self._model, to_filter(where), self._channels)
+    @contextlib.contextmanager
+    def _on_threads(self) -> Iterator[Workers]:
+        text, started = self._text_with_own_vectors(), set[Future[Prepared]]()
+        text_model = text.embedder if text else None
 
-    def _on_threads(self) -> Preparing:
-        text, size = self._text_with_own_vectors(), self._model.batch_size
-        work = functools.partial(prepare, self._model, text.embedder if text else None)
-        return lambda items: ordered_map(work, chunked(items, size), self._threads)
+        def submit(batch: list[Job]) -> Callable[[], Prepared]:
+            started.add(future := self._pool.submit(prepare, self._model, text_model, batch))
+            future.add_done_callback(started.discard)
+            return functools.partial(result_of, future)
 
-    def _on_cluster(self, address: str) -> Preparing:
         try:
-            from sdk.retrieval.cluster import prepare_on_cluster
+            yield Workers(submit, self._model.batch_size, 2 * self._pool.threads)
+        finally:
+            settle(started.copy())
+
+    def _on_cluster(self, address: str) -> contextlib.AbstractContextManager[Workers]:
+        try:
+            from sdk.retrieval.cluster import cluster_workers
         except ImportError as error:
             raise BackendError("ray= needs the ray extra: pip install ray") from error
         text = self._text_with_own_vectors()
-        models = self._record, text.model if text else None
-        return functools.partial(prepare_on_cluster, address, *models, self._request)
+        return cluster_workers(address, self._record, text.model if text else None, self._request)
 
     def _text_search(self) -> TextSearch | None:
         """Asked each time, since another process may have turned it on."""
@@ -423,26 +448,3 @@ class Retriever:
     def _text_with_own_vectors(self) -> TextSearch | None:
         text = self._text_search()
         return text if text and text.has_own_vectors else None
-
-    def _resolve(self, image_id: object) -> str:
-        if not isinstance(image_id, str | os.PathLike):
-            raise InputError(f"the id {image_id!r} is not usable; ids are text")
-        if isinstance(image_id, str) and self._store.find(image_id):
-            return image_id
-        return file_id(image_id)
-
-
-def _checked_k(k: int) -> int:
-    if not isinstance(k, numbers.Integral) or k < 1:
-        raise InputError(f"k={k!r}: pass a whole number from 1 up")
-    return int(k)
-
-
-def _hit(ranked: Ranked, query: Photo | None) -> Hit:
-    scored, checked = (
-        (ranked.record, ranked.score, ranked.similarity, ranked.probability),
-        ranked.checked,
-    )
-    if checked is None or query is None:
-        return make_hit(*scored)
-    return make_hit(*scored, checked.match, query.to_original, verified=checked.verified)

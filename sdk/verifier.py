@@ -12,8 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from more_itertools import chunked, flatten
 
-from sdk._util.machine import thread_budget
-from sdk._util.threads import Pool, both, ordered_map, workers
+from sdk._util.threads import Pool
 from sdk._util.timing import logged
 from sdk.backends.base import BackendInfo, finite
 from sdk.backends.select import BackendName, Request, open_backend
@@ -89,7 +88,7 @@ class Verifier:
         self._channels = checked_channels(channels)
         request = Request(backend, precision, device, threads)
         self._threshold = None if threshold is None else _checked_threshold(threshold)
-        self._threads = thread_budget(threads)
+        self._pool = Pool(threads)
         self.bundle = find_bundle(DEFAULT_MODEL if model is None else model, VERIFICATION)
         self._settings = self.bundle.manifest.settings_as(VerificationSettings)
         self._head = self.bundle.arrays(HEAD_FILE)
@@ -131,11 +130,7 @@ class Verifier:
             InputError: A gallery has several examples, or was enrolled by another model.
         """
         threshold = _checked_threshold(self.threshold if threshold is None else threshold)
-        with workers(self._threads) as pool:
-            one, other = both(lambda: self._describe(first), lambda: self._describe(second), pool)
-            log_odds, inliers = float(self.head_logits(one.vector, other.vector)), 0
-            if one.side and other.side:
-                log_odds, inliers = self._compare(log_odds, one.side, other.side, pool.each)
+        log_odds, inliers = self._pool.run(self._verify, first, second)
         probability = verdict.probability(log_odds)
         return Verdict(probability >= threshold, probability, threshold, inliers)
 
@@ -155,7 +150,7 @@ class Verifier:
         """
         labelled = list(_labelled(examples))
         batches = chunked(labelled, self._runner.batch_size)
-        embedded = ordered_map(self._embed_examples, batches, self._threads)
+        embedded = self._pool.ordered_map(self._embed_examples, batches)
         vectors, features, thumbnails = (
             list(flatten(part)) for part in zip(*embedded, strict=True)
         )
@@ -186,11 +181,7 @@ class Verifier:
         least = self._threshold or 0.0 if threshold is None else _checked_threshold(threshold)
         gallery = gallery if isinstance(gallery, Gallery) else self.enroll(gallery)
         self._check_enrolled(gallery)
-        with workers(self._threads) as pool:
-            query = self._describe(image, pool)
-            logits = self.head_logits(query.vector, gallery.vectors)
-            if query.side:
-                logits = self._compare_examples(logits, query.side, gallery, pool)
+        logits = self._pool.run(self._classify, image, gallery)
         best: dict[str, float] = {}
         for row in np.argsort(-logits, kind="stable").tolist():
             best.setdefault(gallery.labels[row], verdict.probability(logits[row]))
@@ -234,6 +225,7 @@ class Verifier:
 
     def close(self) -> None:
         """Free the model. Later calls raise an error."""
+        self._pool.close()
         self._graphs.close()
         self._runner.close()
 
@@ -242,6 +234,22 @@ class Verifier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _verify(
+        self, first: ImageSource | Gallery, second: ImageSource | Gallery
+    ) -> tuple[float, int]:
+        sides = [first] if first is second else [first, second]  # an open file is read once
+        described = self._pool.each(self._describe, sides)
+        one, other = described[0], described[-1]
+        prior = float(self.head_logits(one.vector, other.vector))
+        if one.side and other.side:
+            return self._compare(prior, one.side, other.side, self._pool.each)
+        return prior, 0
+
+    def _classify(self, image: ImageSource, gallery: Gallery) -> np.ndarray:
+        query = self._describe(image)
+        priors = self.head_logits(query.vector, gallery.vectors)
+        return self._compare_examples(priors, query.side, gallery) if query.side else priors
 
     def _compare(self, prior: float, first: Side, second: Side, map_: Map) -> tuple[float, int]:
         """The log odds, given the head's, and the number of inliers."""
@@ -253,15 +261,13 @@ class Verifier:
         keypoints = min(len(side.local.features) for side in (first, second))
         return verdict.log_odds(prior, keypoints, found.match, found.appearance), inliers
 
-    def _compare_examples(
-        self, priors: np.ndarray, query: Side, gallery: Gallery, pool: Pool
-    ) -> np.ndarray:
+    def _compare_examples(self, priors: np.ndarray, query: Side, gallery: Gallery) -> np.ndarray:
         """Each example's log odds. Only those that pass the check by visual words are matched."""
         pairs, known = self._pairs, self._candidates.setdefault(gallery, {})
         assert pairs is not None
         rows = np.argsort(-priors, kind="stable")[:CANDIDATES].tolist()
         new = [row for row in rows if row not in known]
-        candidates = pool.each(pairs.candidate, [gallery.features[row] for row in new])
+        candidates = self._pool.each(pairs.candidate, [gallery.features[row] for row in new])
         known.update(zip(new, candidates, strict=True))
         passed = [rows[n] for n in pairs.matcher.screen(query.local, [known[row] for row in rows])]
 
@@ -271,7 +277,7 @@ class Verifier:
         counts = np.minimum([len(f) for f in gallery.features], len(query.local.features))
         counts *= bool(gallery.thumbnails)  # as in `_compare`
         log_odds = np.array(list(map(verdict.log_odds, priors, counts)))
-        log_odds[passed] = pool.each(compare, passed)
+        log_odds[passed] = self._pool.each(compare, passed)
         return log_odds
 
     def _embed_examples(
@@ -292,7 +298,7 @@ class Verifier:
         thumbnail = decode_thumbnail(gallery.thumbnails[row]) if gallery.thumbnails else None
         return Side(self._pairs.quantise(gallery.features[row]), thumbnail)
 
-    def _describe(self, image: ImageSource | Gallery, pool: Pool | None = None) -> _Described:
+    def _describe(self, image: ImageSource | Gallery) -> _Described:
         pairs = self._pairs
         if isinstance(image, Gallery):
             self._check_enrolled(image)
@@ -309,7 +315,7 @@ class Verifier:
             local = pairs.quantise(pairs.extract([photo])[0])
             return Side(local, decode_thumbnail(encode_thumbnail(photo)), np.asarray(photo.pixels))
 
-        vectors, found = both(lambda: self._embed([photo]), side, pool)
+        vectors, found = self._pool.both(lambda: self._embed([photo]), side)
         return _Described(vectors[0], found)
 
     def _check_enrolled(self, gallery: Gallery) -> None:

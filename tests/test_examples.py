@@ -16,7 +16,7 @@ def query(tmp_path):
 def test_find_products(export, bundle, photos, query):
     export("siglip2-base")
     done = python(ROOT / "examples/find_products.py", photos, query, "a cat", cwd=query.parent)
-    assert "in the photo: motorcycle_left.png" in done.stdout and "'a cat': chelsea" in done.stdout
+    assert "in the photo: motorcycle_left," in done.stdout and "'a cat': chelsea" in done.stdout
     assert done.stderr == ""
 
 

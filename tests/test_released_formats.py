@@ -12,10 +12,10 @@ from sdk import BundleError, Gallery, Retriever, Verifier
 from sdk.bundle.manifest import Manifest
 from sdk.bundle.reader import Bundle
 from sdk.preprocess import images
+from sdk.store.checking import faults
 from sdk.store.copying import image_pages
 from sdk.store.schema import TEXT_VECTORS
 from sdk.store.store import Store
-from sdk.store.upkeep import faults
 from tests.helpers import ROOT, embedx, sample
 from tests.store.made_up import KIND, by_words, nearest, thumbnails, write
 from training.checkpoint import Checkpoint

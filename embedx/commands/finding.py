@@ -11,7 +11,6 @@ import click
 
 from embedx.commands.filters import where_option
 from embedx.commands.options import NEW_FILE, Runtime, check_overwrite, json_option, runtime_options
-from embedx.commands.store import existing
 from embedx.output.hits import hit_json, short_id, with_metadata
 from embedx.output.terminal import say, show, show_json, show_table
 
@@ -47,9 +46,7 @@ def find(
     suffixes = (".mp4", ".avi") if is_video else (".jpg", ".jpeg", ".png", ".webp")
     check_overwrite(out, "--out", *suffixes, source=source)
     video = Video(source) if is_video else None
-    with existing(store):  # a Retriever would create a mistyped one
-        pass
-    with runtime.retriever(store) as retriever:
+    with runtime.retriever(store, create=False) as retriever:
         if video:
             _follow(retriever, video, where, out, label, as_json)
         else:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,6 +18,7 @@ from embedx.output.terminal import running_clock, say
 if TYPE_CHECKING:
     from sdk import Embedder, Retriever, Verifier
     from sdk.bundle.settings import LocalFeatureName
+    from sdk.store.store import Store
 
 PRECISION = click.Choice(["fp32", "fp16", "int8"], case_sensitive=False)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -39,6 +41,15 @@ def caption_options(command: Callable[..., None]) -> Callable[..., None]:
     return images(split(command))
 
 
+@contextlib.contextmanager
+def existing(location: Path | str) -> Iterator[Store]:
+    from sdk.store.store import Store
+
+    with Store(location) as opened:
+        opened.existing_model()
+        yield opened
+
+
 @dataclasses.dataclass(frozen=True)
 class Runtime:
     model: str | None = None
@@ -48,11 +59,18 @@ class Runtime:
     threads: int | None = None
 
     def retriever(
-        self, store: Path | str, local_features: LocalFeatureName | None = None
+        self,
+        store: Path | str,
+        local_features: LocalFeatureName | None = None,
+        *,
+        create: bool = True,
     ) -> Retriever:
         from embedx.output.upgrades import showing_upgrade
         from sdk import Retriever
 
+        if not create:
+            with existing(store):
+                pass
         with showing_upgrade():
             opened = self.exported(
                 lambda: Retriever(store, local_features=local_features, **vars(self))

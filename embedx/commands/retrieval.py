@@ -17,19 +17,19 @@ from embedx.commands.options import (
     NEW_FILE,
     Runtime,
     check_overwrite,
+    existing,
     json_option,
     local_features_option,
     runtime_options,
 )
-from embedx.commands.store import existing
-from embedx.output.hits import hit_json
+from embedx.output.hits import hit_json, short_id, with_metadata
 from embedx.output.terminal import say, show, show_json, show_table
 
 if TYPE_CHECKING:
     from sdk import AddReport, Hit, Retriever
     from sdk.bundle.settings import LocalFeatureName
 
-Metadata = dict[str, dict[str, str]]
+Metadata = dict[str, dict[str, Any]]
 
 _text_model_option = click.option("--text-model", help="The bundle's folder for search by text.")
 
@@ -39,7 +39,9 @@ _text_model_option = click.option("--text-model", help="The bundle's folder for 
 @click.argument("paths", nargs=-1, type=EXISTING)
 @click.option("--text", is_flag=True, help="Enable text search, for stored images too.")
 @_text_model_option
-@click.option("--metadata", type=EXISTING, help="A CSV file: a column image, and any others.")
+@click.option(
+    "--metadata", type=EXISTING, help="A CSV or .xlsx file: a column image, and any others."
+)
 @click.option("--ray", metavar="ADDRESS", help="Decode and embed on this Ray cluster.")
 @local_features_option
 @runtime_options
@@ -60,14 +62,11 @@ def index(
 
     from sdk.store.memory_index import EXACT_UP_TO
 
-    if not paths and not metadata:
-        if not (text or text_model):
-            raise click.UsageError("there is nothing to add; pass image files or folders")
-        with existing(store):  # a Retriever would create a mistyped one
-            pass
+    if not (paths or metadata or text or text_model):
+        raise click.UsageError("there is nothing to add; pass image files or folders")
     described = _read_metadata(metadata, paths) if metadata else {}
     paths = paths or tuple(map(Path, described))
-    with runtime.retriever(store, local_features) as retriever:
+    with runtime.retriever(store, local_features, create=bool(paths)) as retriever:
         if text or text_model:
             bar = tqdm(desc="adding text search", total=len(retriever), leave=False, disable=None)
             with bar:
@@ -81,8 +80,11 @@ def index(
     if as_json:
         show_json(dataclasses.asdict(report) | {"total": total})
     else:
+        counts = {"with new metadata": report.updated, "moved": report.moved}
+        changes = "".join(f"{count} {what}, " for what, count in counts.items() if count)
+        unchanged = max(report.skipped - sum(counts.values()), 0)
         show(
-            f"{report.added} added, {report.skipped} unchanged, {len(report.failed)} failed; "
+            f"{report.added} added, {changes}{unchanged} unchanged, {len(report.failed)} failed; "
             f"{total} in {retriever.name}"
         )
     if paths and not report.added + report.skipped:
@@ -115,10 +117,12 @@ def add_with_progress(
 @click.command()
 @click.argument("store")
 @click.argument("image", required=False, type=click.Path(path_type=Path))
-@click.option("--text", help="Search by these words, in place of an image.")
+@click.option("--text", help="Search by these words: alone, or with IMAGE.")
+@click.option("--similar", metavar="ID", help="Search with this stored image.")
 @_text_model_option
 @click.option("-k", type=click.IntRange(1), default=10, show_default=True, help="How many hits.")
 @where_option
+@click.option("--group-by", metavar="KEY", help="Only the best hit for each value of this key.")
 @click.option("--box", type=float, nargs=4, metavar="X0 Y0 X1 Y1", help="Crop the query.")
 @click.option("--verify/--no-verify", default=True, help="Check geometry (the default).")
 @click.option("--html", type=NEW_FILE, help="Write a page with outlines and matches.")
@@ -128,9 +132,11 @@ def search(
     store: str,
     image: Path | None,
     text: str | None,
+    similar: str | None,
     text_model: str | None,
     k: int,
     where: dict[str, Any],
+    group_by: str | None,
     box: tuple[float, ...] | None,
     verify: bool,
     html: Path | None,
@@ -139,20 +145,26 @@ def search(
 ) -> None:
     """Find the object of IMAGE in STORE, or the images that fit --text."""
     check_overwrite(html, "--html", ".html", ".htm")
-    if (image is None) == (text is None) or (box and image is None):
-        raise click.UsageError("pass either IMAGE, with or without --box, or --text")
+    has_query = image is not None or text is not None
+    if has_query == (similar is not None) or (box and image is None):
+        raise click.UsageError("pass IMAGE (which --box crops), --text or both, or else --similar")
     with existing(store) as opened:  # a Retriever would create a mistyped one
         has_text = opened.text_model() is not None
     with runtime.retriever(store) as retriever:
-        if image is None:
-            if text_model and has_text:
-                retriever.enable_text(text_model)
-            hits = runtime.exported(lambda: retriever.search_text(str(text), k, where=where))
-        else:
-            hits = retriever.search(image, k, where=where, box=box, verify=verify)
-        if where and not hits:
+        if text is not None and text_model and has_text:
+            retriever.enable_text(text_model)
+        options: dict[str, Any] = {"where": where, "group_by": group_by}
+
+        def ask() -> list[Hit]:
+            if similar is not None:
+                return retriever.similar(similar, k, verify=verify, **options)
+            if image is None:
+                return retriever.search_text(str(text), k, **options)
+            return retriever.search(image, k, box=box, verify=verify, text=text, **options)
+
+        if not (hits := runtime.exported(ask)) and where:
             say(f"no image has this metadata; check the case of {', '.join(where)} and the values")
-        report_hits(retriever, image or str(text), hits, html, as_json)
+        report_hits(retriever, image or similar or str(text), hits, html, as_json)
 
 
 def report_hits(
@@ -165,11 +177,12 @@ def report_hits(
         say(f"wrote {html}")
     if as_json:
         show_json(list(map(hit_json, hits)))
-    elif isinstance(query, str):
-        show_table(["score", "id"], [[f"{hit.score:.3f}", hit.id] for hit in hits])
-    else:
-        rows = [
-            [f"{hit.score:.3f}", "yes" if hit.verified else "no", str(hit.inliers), hit.id]
-            for hit in hits
-        ]
-        show_table(["score", "verified", "inliers", "id"], rows)
+        return
+    header = ["score", "verified", "inliers", "id"]
+    rows = [
+        [f"{h.score:.3f}", "yes" if h.verified else "no", str(h.inliers), short_id(h.id, h.path)]
+        for h in hits
+    ]
+    if hits and hits[0].probability is None:  # by text, so nothing is verified
+        header, *rows = ([line[0], line[-1]] for line in (header, *rows))
+    show_table(*with_metadata(header, rows, [hit.metadata for hit in hits]))

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import click
 
+# Controls, line breaks, surrogates, and overrides of direction, which can disguise a name.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """File names may hold escape codes, line breaks, or bytes that are not text."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:

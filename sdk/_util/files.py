@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import uuid
@@ -56,6 +57,18 @@ def image_files(
                 yield os.path.join(parent, name)
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Links are kept, except before a `..`, which leaves the folder that the link leads to."""
+    parts = Path(path).absolute().parts
+    if os.pardir not in parts:
+        return os.path.abspath(path)
+    last = len(parts) - parts[::-1].index(os.pardir)
+    with contextlib.suppress(ValueError):  # no file can have this name
+        if os.path.realpath(head := Path(*parts[:last])) != os.path.realpath(os.path.abspath(head)):
+            return os.path.join(os.path.realpath(head), *parts[last:])
+    return os.path.abspath(path)
+
+
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -78,12 +91,17 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a temporary file that atomically replaces `path` once it is completely written."""
+def replacing(path: Path, mode: int | None = None) -> Iterator[IO[bytes]]:
+    """Yield a temporary file that atomically replaces `path` once it is completely written.
+
+    From the start it has no permission beyond `mode`: by default, those of the file it replaces.
+    """
+    if mode is None:
+        mode = path.stat().st_mode if path.exists() else 0o666
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode & 0o777)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -19,6 +19,10 @@ FORMAT_VERSION = 1
 Settings = TypeVar("Settings", bound=ImageSettings)
 
 
+class NewerBundleError(BundleError):
+    """A later release wrote it."""
+
+
 @dataclass(frozen=True)
 class Tensor:
     dtype: str
@@ -69,7 +73,7 @@ class Manifest:
         try:
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT_VERSION:
-                raise BundleError(
+                raise NewerBundleError(
                     f"{path.parent} is a bundle of format {content['format']}, and this embedx "
                     f"reads up to {FORMAT_VERSION}; upgrade embedx"
                 )

@@ -47,6 +47,14 @@ class Codec(abc.ABC):
         self, records: np.ndarray, size: tuple[int, int], codebook: Codebook
     ) -> LocalFeatures: ...
 
+    def as_query(
+        self, records: np.ndarray, size: tuple[int, int], codebook: Codebook
+    ) -> QuantisedFeatures:
+        """Stored features, to search with."""
+        features = self.decode(records, size, codebook)
+        words, signatures = (records[name][:, None].copy() for name in ("word", "signature"))
+        return QuantisedFeatures(features, features.descriptors, words, signatures)
+
     def comparable(self, query: QuantisedFeatures) -> LocalFeatures:
         """A query's features, unquantised, in the space of those that `decode` gives."""
         return query.features

@@ -11,7 +11,7 @@ import numpy as np
 from more_itertools import chunked
 
 from sdk._util.arrays import Arrays
-from sdk._util.threads import Pool, both
+from sdk._util.threads import Pool
 from sdk._util.timing import stage
 from sdk.backends.base import Backend, finite
 from sdk.bundle.settings import RetrievalSettings
@@ -61,7 +61,7 @@ class Extractor(Protocol):
         """Each photo's global vector and local features."""
 
     def for_query(
-        self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool | None
+        self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool
     ) -> list[QueryFeatures]:
         """`score_words` is called as early as possible, which may be while the network runs."""
 
@@ -80,12 +80,12 @@ class SiftExtractor:
         return self._vectors(photos), self.quantise(local)
 
     def for_query(
-        self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool | None
+        self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool
     ) -> list[QueryFeatures]:
         def local() -> list[tuple[Views, WordScores]]:
             return [([view], score_words([view])) for view in self.quantise(self.sift(photos))]
 
-        vectors, found = both(lambda: self._vectors(photos), local, pool)
+        vectors, found = pool.both(lambda: self._vectors(photos), local)
         return [QueryFeatures(vector, *rest) for vector, rest in zip(vectors, found, strict=True)]
 
     def _vectors(self, photos: Sequence[Photo]) -> np.ndarray:
@@ -104,7 +104,7 @@ class DelgExtractor:
         return vectors, [view for (view,) in views]
 
     def for_query(
-        self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool | None
+        self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool
     ) -> list[QueryFeatures]:
         # DELG descriptors tolerate 45 degrees of rotation, so the query is tried in four.
         vectors, views = self._extract(photos, rotations=4)

@@ -22,6 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", 
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 # Peak bytes for each pixel, of the decoders that keep buffers beside Pillow's own four.
 _BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 17, "HEIF": 17, "JPEG2000": 25}
+_MAX_READ_BYTES = 50_000_000
 _JPEG_END = b"\xff\xd9"
 
 
@@ -37,6 +38,13 @@ def open_file(path: str | os.PathLike[str], stack: contextlib.ExitStack) -> IO[b
     if not stat.S_ISREG(mode):  # opening a named pipe would hang
         raise ImageError(name, "not a file; pass the path of one image")
     return stack.enter_context(open(path, "rb"))
+
+
+def read_file(path: str) -> bytes | None:
+    """A file's bytes. None for one so large that it is better decoded from the disk."""
+    with contextlib.ExitStack() as stack:
+        file = open_file(path, stack)
+        return file.read() if os.fstat(file.fileno()).st_size <= _MAX_READ_BYTES else None
 
 
 def identify(file: IO[bytes], name: str) -> Image.Image:

@@ -12,12 +12,17 @@ import tokenizers
 
 from sdk.errors import InputError
 
+MAX_TEXT = 1_000_000
 _MAX_CHARS_PER_TOKEN = 32  # longer texts are truncated before tokenising
 
 
 def checked_text(text: object) -> str:
     if not isinstance(text, str):
         raise InputError(f"a {type(text).__name__} is not a text; pass a str")
+    if len(text) > MAX_TEXT:
+        raise InputError(
+            f"a text of {len(text):,} characters is past the limit of {MAX_TEXT:,}; cut it"
+        )
     if not text.strip():
         raise InputError(f"the text {text[:20]!r} is empty; pass some words")
     if found := re.search("[\ud800-\udfff]", text):

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import logging
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import ray
-from more_itertools import chunked
+from more_itertools import chunked, flatten
 
-from sdk._util.threads import ordered_map
+from sdk._util.threads import Pool
 from sdk.backends.select import Request
 from sdk.embedder import Embedder
 from sdk.errors import BackendError, Error
 from sdk.retrieval.model import RetrievalModel
-from sdk.retrieval.preparing import Item, Prepared, prepare
+from sdk.retrieval.preparing import Job, Prepared, Workers, prepare
 from sdk.retrieval.store_models import bundle_of
 from sdk.store.base import ModelRecord
 
@@ -31,37 +30,33 @@ _TIMEOUT_SECONDS = 600  # for one task, its worker's start included
 @functools.lru_cache(1)
 def _load(
     model: ModelRecord, text: ModelRecord | None, request: Request
-) -> tuple[RetrievalModel, Embedder | None]:
+) -> tuple[RetrievalModel, Embedder | None, Pool]:
     """Once for each of Ray's worker processes."""
     embedder = Embedder(bundle_of(text, "the store").path, **vars(request)) if text else None
-    return RetrievalModel(bundle_of(model, "the store"), model.local_features, request), embedder
+    loaded = RetrievalModel(bundle_of(model, "the store"), model.local_features, request)
+    return loaded, embedder, Pool(request.threads or 1)
 
 
 def embed_task(
-    model: ModelRecord, text: ModelRecord | None, request: Request, items: Sequence[Item]
+    model: ModelRecord, text: ModelRecord | None, request: Request, items: Sequence[Job]
 ) -> Prepared | Error:
     """Our errors are returned, since Ray would wrap them in a traceback."""
     try:
-        loaded, embedder = _load(model, text, request)
+        loaded, embedder, pool = _load(model, text, request)
         work, batches = (
             functools.partial(prepare, loaded, embedder),
             chunked(items, loaded.batch_size),
         )
-        return [
-            result for part in ordered_map(work, batches, request.threads or 1) for result in part
-        ]
+        return list(flatten(pool.ordered_map(work, batches)))
     except Error as error:
         return error
 
 
-def prepare_on_cluster(
-    address: str,
-    model: ModelRecord,
-    text: ModelRecord | None,
-    request: Request,
-    items: Iterable[Item],
-) -> Generator[Prepared, None, None]:
-    """In order. Ray runs each task where resources are free, and again if its worker dies."""
+@contextlib.contextmanager
+def cluster_workers(
+    address: str, model: ModelRecord, text: ModelRecord | None, request: Request
+) -> Iterator[Workers]:
+    """Ray runs each task where resources are free, and again if its worker dies."""
     with contextlib.ExitStack() as cleanup:
         if not ray.is_initialized():
             try:
@@ -79,14 +74,19 @@ def prepare_on_cluster(
         # By default Ray ends a worker after each GPU task, which would load the model every time.
         options: Any = {"num_cpus": threads, "num_gpus": gpus, "max_calls": 0}
         task: Any = ray.remote(max_retries=_RETRIES, **options)(embed_task)
-        in_flight: collections.deque[Any] = collections.deque()
+        in_flight: set[Any] = set()
         cleanup.callback(lambda: [ray.cancel(unfinished) for unfinished in in_flight])
-        for batch in chunked(items, _IMAGES_PER_THREAD * threads):
-            in_flight.append(task.remote(model, text, request, batch))
-            if len(in_flight) > _TASKS_PER_WORKER * workers:
-                yield _result(in_flight.popleft())
-        while in_flight:
-            yield _result(in_flight.popleft())
+
+        def wait_for(started: Any) -> Prepared:
+            result = _result(started)
+            in_flight.remove(started)
+            return result
+
+        def submit(batch: list[Job]) -> Callable[[], Prepared]:
+            in_flight.add(started := task.remote(model, text, request, batch))
+            return functools.partial(wait_for, started)
+
+        yield Workers(submit, _IMAGES_PER_THREAD * threads, _TASKS_PER_WORKER * workers)
 
 
 def _resources(request: Request) -> tuple[int, int, int]:

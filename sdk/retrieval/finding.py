@@ -30,7 +30,7 @@ from sdk.preprocess.images import Photo
 from sdk.retrieval.model import RetrievalModel
 from sdk.retrieval.ranking import score_words
 from sdk.retrieval.verification import Checked, check_appearance, stored_picture
-from sdk.store.metadata import Filter
+from sdk.store.filters import Filter
 from sdk.store.store import Store
 
 TILE_CANDIDATES, VIEW_CANDIDATES = 40, 8  # by visual words
@@ -217,9 +217,8 @@ class Finder:
     ) -> dict[int, Candidate]:
         rows = [*first, *score_words(self._store, self._where, [features], count)]
         with self._store.reading([], vectors=None) as reader:
-            new = reader.locals(row for row in rows if row not in self._stored)
-        for row, (data, size) in new.items():
-            self._stored[row] = Candidate(self._model.codec.parse(data), size)
+            new = reader.locals(set(rows) - set(self._stored), self._model.codec.record)
+        self._stored |= {row: Candidate(*stored) for row, stored in new.items()}
         return {row: self._stored[row] for row in rows if row in self._stored}
 
     def _load_pictures(self, rows: Iterable[int]) -> dict[int, Picture]:

@@ -20,7 +20,7 @@ from sdk.retrieval.finding import Finder, Sighting
 from sdk.retrieval.hits import make_hit
 from sdk.retrieval.model import RetrievalModel
 from sdk.store.base import Record
-from sdk.store.metadata import Filter
+from sdk.store.filters import Filter
 from sdk.store.store import Store
 
 MAX_FRAME_PIXELS = 25_000_000  # a larger frame is reduced to this
@@ -48,6 +48,10 @@ class FrameSearch:
             return Scene(image)
         photo = load_photo(image, max_pixels=MAX_FRAME_PIXELS)
         return Scene(np.asarray(photo.pixels), photo.original_size)
+
+    def find_all(self, image: ImageSource, map_: Map) -> list[Hit]:
+        found = self.finder(scene := self.load(image), map_).find()
+        return self.hits(scene, sorted(found, key=lambda each: -each.score))
 
     def finder(self, scene: Scene, map_: Map) -> Finder:
         return Finder(self.store, self.model, self.where, scene, map_)

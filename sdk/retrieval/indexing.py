@@ -2,48 +2,42 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
+import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from sdk._util.files import image_files, stamp_of
+from sdk._util.files import absolute, stamp_of, volume_of
 from sdk.bundle.settings import ImageSettings
-from sdk.errors import ImageError, InputError
+from sdk.errors import BackendError, ImageError, InputError, StoreError
 from sdk.features.inputs import load_image
-from sdk.preprocess.sources import (
-    Channels,
-    ImageSource,
-    as_bytes,
-    check_source,
-    is_one_image,
-)
+from sdk.preprocess.decoding import read_file
+from sdk.preprocess.sources import Channels, as_bytes
 from sdk.results import AddReport, Failure
-from sdk.retrieval.preparing import Item, Prepared
-from sdk.store.base import Write
+from sdk.retrieval.entries import Entry, Images, entries_of, is_stream
+from sdk.retrieval.preparing import Job, Prepared, Workers
+from sdk.store import file_records, schema, thumbnails
+from sdk.store.base import Origin, Record, Write
+from sdk.store.derived import real_path
 from sdk.store.metadata import to_json
 from sdk.store.store import Store
 
-Preparing: TypeAlias = Callable[[Iterable[Item]], Generator[Prepared, None, None]]
-PathLike: TypeAlias = str | os.PathLike[str]
-Images: TypeAlias = (
-    PathLike | Mapping[str, ImageSource] | Iterable[PathLike | tuple[str, ImageSource]]
-)
-
 _COMMIT_IMAGES = 64
 _COMMIT_SECONDS = 2.0
-
-
-def file_id(path: PathLike) -> str:
-    return os.path.abspath(path)
+_TICK_SECONDS, _IDLE_TICKS = 0.25, 4  # what a stream may keep us waiting before we commit
+_REMEMBERED_IDS = 100_000
 
 
 class Indexing:
+    """Workers decode and embed, while the calling thread reads ahead and commits."""
+
     def __init__(
         self,
         store: Store,
@@ -53,147 +47,217 @@ class Indexing:
         progress: Callable[[AddReport], object] | None,
     ) -> None:
         if not isinstance(metadata, Mapping | None):
-            raise InputError(f"metadata={metadata!r} is not a dict; pass {{id: {{key: value}}}}")
-        self._store, self._settings, self._progress = store, settings, progress
-        self._channels = channels
+            raise InputError(
+                f"metadata={metadata!r:.80} is not a dict; pass {{id: {{key: value}}}}"
+            )
+        self._store, self._settings, self._channels = store, settings, channels
         self._metadata: dict[str, str] = {}
         for key, value in (metadata or {}).items():
             if not isinstance(key, str | os.PathLike):
                 raise InputError(f"metadata has the key {key!r}; its keys are ids, which are text")
             self._metadata[os.fspath(key)] = to_json(os.fspath(key), value)
-        self._key_of_file = {file_id(key): key for key in self._metadata}
+        self._key_of_file = {absolute(key): key for key in self._metadata}
         self._unused_keys = set(self._metadata)
-        self._report = AddReport()
-        self._pending: dict[str, list[Item]] = {}  # by id, oldest first
+        self._report, self._progress, self._unreported = AddReport(), progress, 0
+        self._added = collections.OrderedDict[str, None]()  # so that an id counts once
+        # An image passes through these three, and is in `_pending` throughout.
+        self._batch: list[Job] = []
+        self._in_flight = collections.deque[Callable[[], Prepared]]()
         self._writes: list[Write] = []
+        self._pending: dict[str, tuple[Job, str]] = {}  # by id, each with its real path
+        self._real_paths: dict[str, None] = {}
         self._committed_at = time.monotonic()
+        self._turn = threading.Lock()  # the calling thread's, except while it waits for a stream
 
-    def run(self, images: Images, preparing: Preparing) -> AddReport:
-        """Workers decode and embed, while this thread reads ahead and commits."""
-        try:
-            with contextlib.closing(preparing(self._changed(images))) as prepared:
-                for results in prepared:
-                    self._collect(results)
-        finally:
-            self._commit()  # after Ctrl-C too, so that the next run resumes from here
+    def run(self, images: Images, workers: Workers) -> AddReport:
+        self._workers, self._is_stream = workers, is_stream(images)
+        entries = entries_of(images, lambda error: self._fail(str(error.filename), error))
+        with self._turn:
+            try:
+                if self._is_stream:
+                    self._add_stream(entries)
+                else:
+                    self._add(entries)
+                self._finish_pending(report=True)
+            finally:
+                self._commit()  # after Ctrl-C too, so that the next run resumes from here
         for key in sorted(self._unused_keys):
-            self._fail(Failure(key, "metadata was given for this id, but no image"))
+            self._fail(key, "metadata was given for this id, but no image")
+        self._report_progress()
         return self._report
 
-    def _changed(self, images: Images) -> Iterator[Item]:
-        """Yield the items that are new or may have changed, and count the rest as skipped."""
-        for image_id, source, key in self._entries(images):
-            self._unused_keys.discard(key)
+    def _add(self, entries: Iterator[Entry]) -> None:
+        for entry in entries:
             try:
-                item = self._snapshot(image_id, source, self._metadata.get(key))
-            except (ImageError, OSError) as error:
-                self._fail(_failure(image_id, error))
-                continue
-            pending = self._pending.get(image_id)
-            stored = None if pending else self._store.find(image_id)
-            if pending:
-                unchanged = item.stamp is not None and item == replace(
-                    pending[-1], stored_digest=None
-                )
-            else:
-                unchanged = (
-                    stored is not None
-                    and item.stamp is not None
-                    and (item.source, item.stamp) == (stored.origin.path, stored.origin.stamp)
-                    and item.metadata in (None, stored.metadata)
-                    and not self._store.wants_thumbnail(image_id)
-                )
-            if unchanged:
+                self._take(entry)
+            except (InputError, OSError) as error:
+                self._fail(entry.id, error)
+            while len(self._in_flight) > self._workers.depth:
+                self._collect()
+            self._report_progress()
+
+    def _add_stream(self, entries: Iterator[Entry]) -> None:
+        """What a stream has given cannot be read again, so it is stored whatever happens next."""
+        ended, errors = threading.Event(), list[BaseException]()
+
+        def commit_while_waiting() -> None:
+            ticks = 0
+            while not ended.wait(_TICK_SECONDS) and not errors:
+                if self._turn.acquire(blocking=False):
+                    try:
+                        if (ticks := (ticks + 1) % _IDLE_TICKS) == 0:
+                            self._finish_pending()
+                    except BaseException as error:
+                        errors.append(error)
+                    finally:
+                        self._turn.release()
+
+        def waited_for() -> Iterator[Entry]:
+            while True:
+                self._turn.release()
+                try:
+                    entry = next(entries, None)
+                finally:
+                    self._turn.acquire()
+                if errors:
+                    raise errors[0]
+                if entry is None:
+                    return
+                yield entry
+
+        (committer := threading.Thread(target=commit_while_waiting, name="embedx commit")).start()
+        try:
+            self._add(waited_for())
+        except BaseException:
+            with contextlib.suppress(BackendError, StoreError):  # the first error says more
+                self._finish_pending()
+            raise
+        finally:
+            ended.set()
+            committer.join()
+
+    def _take(self, entry: Entry) -> None:
+        """Queue an image, unless it is stored as it is."""
+        key = self._key_of_file.get(entry.id, entry.id) if entry.is_file else entry.id
+        self._unused_keys.discard(key)
+        schema.check_id(entry.id)
+        item = self._snapshot(entry, self._metadata.get(key))
+        real = real_path(item.id) if entry.is_file else item.id
+        if item.id in self._pending or real in self._real_paths:
+            self._finish_pending()  # so that the last one given wins
+        stored, is_complete = self._stored(item, entry.is_file)
+        if stored and stored.id != item.id and not os.path.exists(stored.id):
+            item = replace(item, stored=stored, moved_from=stored.id)
+        elif stored:  # a file keeps the form of its path that it was first added by
+            item = replace(item, id=stored.id, stored=stored)
+            item = replace(item, source=stored.id) if entry.is_file else item
+            is_same_file = (item.source, item.stamp) == (stored.origin.path, stored.origin.stamp)
+            if item.stamp and is_same_file and is_complete and not item.changes_metadata:
                 self._report.skipped += 1
-                self._report_progress()
-                continue
-            item = replace(item, stored_digest=stored.origin.digest if stored else None)
-            self._pending.setdefault(image_id, []).append(item)
-            yield item
+                self._unreported += 1
+                return
+        if self._is_stream and isinstance(item.source, str):
+            # Read it now: a camera's script may write each frame to one file, or delete it.
+            item = replace(item, data=read_file(item.source))
+        self._pending[item.id], self._real_paths[real] = (item, real), None
+        self._batch.append(item)
+        if len(self._batch) >= self._workers.batch_size:
+            self._submit()
 
-    def _entries(self, images: Images) -> Iterator[tuple[str, ImageSource, str]]:
-        """Each image's id, its source, and its key in `metadata`."""
-        entries: Iterable[Any]
-        if isinstance(images, Mapping):
-            entries = images.items()
-        elif isinstance(images, Iterable) and not is_one_image(images):
-            entries = images
-        else:
-            entries = [images]
-        if isinstance(images, dict | list | tuple):  # validate first, so a bad entry adds nothing
-            for entry in entries:
-                _check_entry(entry)
-        for each in map(_check_entry, entries):
-            if isinstance(each, tuple):
-                yield each[0], each[1], each[0]
-                continue
-            paths: Iterable[str] = [each]
-            if os.path.isdir(each):
-                paths = image_files(each, lambda error: self._fail(_failure(error.filename, error)))
-            for path in paths:
-                yield path, path, self._key_of_file.get(path, path)
-
-    def _snapshot(self, image_id: str, source: ImageSource, metadata: str | None) -> Item:
+    def _snapshot(self, entry: Entry, metadata: str | None) -> Job:
+        image_id, source, _ = entry
         if isinstance(source, str | os.PathLike):
-            # Stamp the file before reading it, so that a write in between is detected next time.
-            return Item(image_id, file_id(source), metadata, stamp_of(source))
+            try:
+                # Before it is read, so that a write in between is detected next time.
+                stamp, inode = stamp_of(source), os.stat(source).st_ino
+            except ValueError as error:
+                raise InputError(f"no file can have this name ({error})") from error
+            return Job(image_id, absolute(source), metadata, stamp, inode)
         if isinstance(source, np.ndarray | Image.Image):
             # Read it now: a camera loop reuses its array, and a generator closes its image.
             photo = load_image(self._settings, source, channels=self._channels, exact=True)
-            return Item(image_id, photo, metadata)
-        return Item(image_id, as_bytes(source), metadata)
+            return Job(image_id, photo, metadata)
+        return Job(image_id, as_bytes(source), metadata)
 
-    def _collect(self, results: Prepared) -> None:
-        for result in results:
+    def _stored(self, item: Job, is_file: bool) -> tuple[Record | None, bool]:
+        """The record that `item` replaces or takes over, and whether that has its thumbnail."""
+        with self._store.transaction() as connection:
+            found = (file_records.find_file if is_file else schema.find)(connection, item.id)
+            if found:
+                return found[1], not thumbnails.is_wanted(connection, found[1].id)
+            if not is_file:
+                return None, False
+            now = Origin(item.id, item.stamp, "", (0, 0), volume_of(item.id), item.inode)
+            return file_records.renamed_from(connection, now), False
+
+    def _submit(self) -> None:
+        batch, self._batch = self._batch, []
+        if batch:
+            self._in_flight.append(self._workers.submit(batch))
+
+    def _collect(self) -> None:
+        """Wait for the oldest batch."""
+        for result in self._in_flight.popleft()():
             if isinstance(result, Failure):
-                self._drop_pending(result.id)
-                self._fail(result)
-                continue
-            self._writes.append(result)
-            self._report.added += result.features is not None
-            self._report.skipped += result.features is None
-            self._report_progress()
+                self._fail(result.id, result.cause)
+                self._forget(result.id)
+            else:
+                self._writes.append(result)
+                self._count(result, 1)
+                self._unreported += 1
         overdue = time.monotonic() - self._committed_at > _COMMIT_SECONDS
         if overdue or len(self._writes) >= _COMMIT_IMAGES:
             self._commit()
 
+    def _finish_pending(self, *, report: bool = False) -> None:
+        self._submit()
+        while self._in_flight:
+            self._collect()
+            if report:
+                self._report_progress()
+        self._commit()
+
     def _commit(self) -> None:
         writes, self._writes = self._writes, []
-        if writes:
-            self._store.write(writes)
+        # Another writer may have replaced or removed the pixels that one of ours left as they were.
+        if refused := self._store.write(writes) if writes else []:
+            items = [replace(self._pending[w.id][0], stored=None, moved_from=None) for w in refused]
+            for old, new in zip(refused, self._workers.submit(items)(), strict=True):
+                self._count(old, -1)
+                if isinstance(new, Failure):
+                    self._fail(new.id, new.cause)
+                else:
+                    self._store.write([new])
+                    self._count(new, 1)
         for write in writes:
-            self._drop_pending(write.id)
+            self._forget(write.id)
         self._committed_at = time.monotonic()
 
-    def _drop_pending(self, image_id: str) -> None:
-        del self._pending[image_id][0]
-        if not self._pending[image_id]:
-            del self._pending[image_id]
+    def _count(self, write: Write, step: int) -> None:
+        report = self._report
+        if write.features is not None and write.id not in self._added:
+            report.added += step
+            self._added[write.id] = None
+            if len(self._added) > _REMEMBERED_IDS:
+                self._added.popitem(last=False)
+        elif write.features is None:
+            report.skipped += step
+            report.updated += step * self._pending[write.id][0].changes_metadata
+            report.moved += step * (write.moved_from is not None)
+        else:
+            report.skipped += step
 
-    def _fail(self, failure: Failure) -> None:
-        self._report.failed.append(failure)
-        self._report_progress()
+    def _forget(self, image_id: str) -> None:
+        self._real_paths.pop(self._pending.pop(image_id)[1], None)
+
+    def _fail(self, image_id: str, error: Exception | str) -> None:
+        cause = error.cause if isinstance(error, ImageError) else getattr(error, "strerror", error)
+        self._report.failed.append(Failure(image_id, str(cause)))
+        self._unreported += 1
 
     def _report_progress(self) -> None:
-        if self._progress is not None:
-            self._progress(self._report)
-
-
-def _check_entry(entry: object) -> str | tuple[str, Any]:
-    if isinstance(entry, str | os.PathLike):
-        if not os.fspath(entry):
-            raise InputError("a path is empty; for the current folder, pass '.'")
-        return file_id(entry)
-    if not (isinstance(entry, tuple) and len(entry) == 2):
-        raise InputError(
-            f"cannot add a {type(entry).__name__} with no id; "
-            "pass paths of files and folders, {id: image}, or (id, image) pairs"
-        )
-    if not (isinstance(entry[0], str) and entry[0]):
-        raise InputError(f"the id {entry[0]!r} is not usable; ids are text, and not empty")
-    check_source(entry[1], entry[0])
-    return entry
-
-
-def _failure(image_id: str, error: ImageError | OSError) -> Failure:
-    return Failure(image_id, error.cause if isinstance(error, ImageError) else str(error.strerror))
+        """Only the calling thread does this."""
+        while self._unreported:
+            self._unreported -= 1
+            if self._progress is not None:
+                self._progress(self._report)

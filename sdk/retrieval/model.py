@@ -24,7 +24,8 @@ class RetrievalModel:
             bundle.manifest.settings_as(RetrievalSettings),
             FEATURE_TYPES[local_features],
         )
-        self.codec, codebook = kind.codec, Codebook.read(bundle, kind.codebook)
+        self.codec = kind.codec
+        self.codebook = codebook = Codebook.read(bundle, kind.codebook)
         self._network, self.backend = open_backend(
             bundle, RETRIEVAL_GRAPH, request, details=kind.from_network
         )

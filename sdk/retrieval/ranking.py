@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+from more_itertools import chunked
 
 from sdk._util.arrays import unit_rows
 from sdk._util.timing import stage
@@ -15,13 +18,12 @@ from sdk.matching.colours import colour_histogram
 from sdk.matching.geometry import inlier_evidence
 from sdk.matching.matchers import Map
 from sdk.matching.word_matches import Candidate
-from sdk.preprocess.images import Photo
 from sdk.preprocess.thumbnails import decode_thumbnail
 from sdk.retrieval.model import RetrievalModel
 from sdk.retrieval.verification import Checked, check_appearance, stored_picture
 from sdk.store.asmk import aggregate
 from sdk.store.base import Record
-from sdk.store.metadata import Filter
+from sdk.store.filters import Filter
 from sdk.store.reader import Reader
 from sdk.store.store import Store
 
@@ -38,6 +40,7 @@ APPEARANCE_WEIGHT, APPEARANCE_RANGE = 0.04, (-3, 3)
 OVERLAP_WEIGHT = 0.3  # of several views of a scene, the nearest comes first
 CENTRE_EVIDENCE = 0.2  # of several verified objects, a photo is of the one at its centre
 COLOUR_WEIGHT = 0.3
+TEXT_WEIGHT, SURPLUS_WEIGHT = 5.0, 0.2  # with words too: of their cosine; of a score past 1
 
 QUERY_EXPANSION_HITS = 5
 QUERY_EXPANSION_ALPHA = 3  # a vector's weight is its similarity to this power
@@ -51,6 +54,18 @@ class Ranked:
     similarity: float
     probability: float | None = None
     checked: Checked | None = None
+
+
+# Given more conditions and a number k: the best hits that also meet those, at least k if there are.
+Search = Callable[[Filter, int], Iterator[Ranked]]
+
+
+class Words(Protocol):
+    """A text that hits should fit too."""
+
+    def nearest(self, where: Filter, count: int) -> list[int]: ...
+
+    def cosines(self, rows: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -73,51 +88,76 @@ def score_words(
         return reader.by_words(bag, count)
 
 
+@dataclass(frozen=True)
+class Query:
+    features: QueryFeatures
+    picture: Picture
+    itself: int | None = None  # the row that it was taken from, which is no hit
+    words: Words | None = None
+
+
 @stage("shortlist")
 def rank(
     store: Store,
     model: RetrievalModel,
-    photo: Photo,
-    query: QueryFeatures,
-    k: int,
+    query: Query,
     where: Filter,
     *,
     verify: bool,
     map_: Map = map,
-) -> list[Ranked]:
-    """The `k` best, in an order that does not depend on `k`."""
+) -> Search:
+    """Does the slow steps once. The order of the hits does not depend on how many are asked for."""
+    features, words = query.features, query.words
+    by_text = words.nearest(where, SHORTLIST_SIZE) if words else []
     with store.reading(where) as reader:
-        if (listed := shortlist(reader, query)) is None:
-            return []
-        stored = reader.locals(listed.candidates) if verify else {}
-    checked: dict[int, Checked] = {}
-    evidence = np.zeros(len(listed.rows))
+        if (listed := shortlist(reader, features, query.itself, by_text)) is None:
+            return lambda _, __: iter(())
+        stored = reader.locals(listed.candidates, model.codec.record) if verify else {}
+        candidates = {row: Candidate(*stored[row]) for row in listed.candidates if verify}
+    checked, evidence = dict[int, Checked](), np.zeros(len(listed.rows))
     if verify:
-        candidates = {
-            r: Candidate(model.codec.parse(stored[r][0]), stored[r][1]) for r in listed.candidates
-        }
-        checked, evidence = verify_candidates(store, model, photo, query, listed, candidates, map_)
-    with store.reading(where) as reader:
-        rows, scores, cosines = fuse(reader, query.vector, listed, evidence, k)
-        records = reader.records(rows)
+        checked, evidence = verify_candidates(store, model, query, listed, candidates, map_)
     runners_up = np.sort(listed.cosines)[:-3:-1].tolist()
-    return [
-        Ranked(
-            records[row],
-            score,
-            cosine,
-            _probability(model, cosine, runners_up, checked.get(row)),
-            checked.get(row),
-        )
-        for row, score, cosine in zip(rows, scores, cosines, strict=True)
-    ]
+
+    @stage("shortlist")
+    def ordered(more: Filter, k: int) -> Iterator[Ranked]:
+        with store.reading([*where, *more]) as reader:
+            rows, scores, cosines = fuse(reader, features.vector, listed, evidence, k + 1)
+        if words:
+            scores = _with_text(scores, words.cosines(rows))
+        order = [n for n in np.argsort(-scores, kind="stable").tolist() if rows[n] != query.itself]
+        # Past these, a row that was not fetched could come first.
+        return ranked(order[: k + len(listed.rows)], rows.tolist(), scores, cosines, k)
+
+    def ranked(
+        order: list[int], rows: list[int], scores: np.ndarray, cosines: np.ndarray, k: int
+    ) -> Iterator[Ranked]:
+        for page in chunked(order, k):
+            with store.reading([], vectors=None) as reader:
+                records = reader.records(rows[n] for n in page)
+            for n in page:
+                if record := records.get(rows[n]):
+                    cosine, match = float(cosines[n]), checked.get(rows[n])
+                    probability = _probability(model, cosine, runners_up, match)
+                    yield Ranked(record, float(scores[n]), cosine, probability, match)
+
+    return ordered
 
 
-def shortlist(reader: Reader, query: QueryFeatures) -> Shortlist | None:
+def _with_text(scores: np.ndarray, text_cosines: np.ndarray) -> np.ndarray:
+    """Every view of the example's object scores about alike, and the words order those."""
+    return np.minimum(scores, 1 + SURPLUS_WEIGHT * (scores - 1)) + TEXT_WEIGHT * text_cosines
+
+
+def shortlist(
+    reader: Reader, query: QueryFeatures, without: int | None = None, also: Sequence[int] = ()
+) -> Shortlist | None:
     """The nearest by global vector and by ASMK. None if no image passes the reader's filter."""
     nearest = reader.shortlist(query.vector, SHORTLIST_SIZE)
-    rows = reader.present(np.concatenate([nearest, np.fromiter(query.word_scores, np.int64)]))
-    if not len(rows):
+    rows = reader.present(
+        np.concatenate([nearest, np.array([*query.word_scores, *also], np.int64)])
+    )
+    if not len(rows := rows[rows != without]):
         return None
     vectors, still_stored = reader.vectors(rows), set(rows.tolist())
     by_words = {row: score for row, score in query.word_scores.items() if row in still_stored}
@@ -134,8 +174,7 @@ def shortlist(reader: Reader, query: QueryFeatures) -> Shortlist | None:
 def verify_candidates(
     store: Store,
     model: RetrievalModel,
-    photo: Photo,
-    query: QueryFeatures,
+    query: Query,
     listed: Shortlist,
     candidates: dict[int, Candidate],
     map_: Map,
@@ -145,14 +184,12 @@ def verify_candidates(
     This is the slow step, so it holds the store only to read thumbnails.
     """
     rows = list(candidates)
-    found = model.matcher.match(query.views, list(candidates.values()), map_)
+    found = model.matcher.match(query.features.views, list(candidates.values()), map_)
     matches = {rows[number]: match for number, match in found.items()}
     nearest = np.argsort(-listed.cosines, kind="stable")[:CANDIDATES_BY_COLOUR]
     with store.reading([], vectors=None) as reader:
         thumbnails = reader.thumbnails({*matches, *listed.rows[nearest].tolist()})
-    picture = Picture(
-        np.asarray(photo.pixels), photo.pixels.size, query.views[0].features.positions
-    )
+    picture = query.picture
     pictures = {
         row: stored_picture(model, candidates[row], thumbnails.get(row))
         for row, match in matches.items()
@@ -219,8 +256,8 @@ def expand_query(
 
 def fuse(
     reader: Reader, query: np.ndarray, listed: Shortlist, evidence: np.ndarray, k: int
-) -> tuple[list[int], list[float], list[float]]:
-    """The `k` best rows, with their scores and their cosines to the query."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows among which are the `k` best, with their scores and their cosines to the query."""
     bonus = evidence + listed.word_evidence
     expanded, augmented = expand_query(query, listed.vectors, listed.cosines + bonus)
     found = [listed.rows, reader.shortlist(expanded, k + len(listed.rows))]
@@ -228,7 +265,7 @@ def fuse(
         found.append(reader.shortlist(query, k))
     rows = reader.present(np.concatenate(found))
     if not len(rows):
-        return [], [], []
+        return rows, np.zeros(0), np.zeros(0)
     vectors = reader.vectors(rows)
     cosines, to_expanded = vectors @ query, vectors @ expanded
     _, here, there = np.intersect1d(rows, listed.rows, assume_unique=True, return_indices=True)
@@ -242,8 +279,7 @@ def fuse(
         scores[first] = max(
             scores[first], np.nextafter(np.delete(scores, first).max(initial=-1), 9)
         )
-    best = np.argsort(-scores, kind="stable")[:k]
-    return rows[best].tolist(), scores[best].tolist(), cosines[best].tolist()
+    return rows, scores, cosines
 
 
 def _probability(

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from dataclasses import replace
 
 from more_itertools import chunked, flatten, side_effect
 
 from sdk._util.files import stamp_of
-from sdk._util.machine import thread_budget
-from sdk._util.threads import ordered_map
+from sdk._util.threads import Pool
 from sdk.backends.select import Request
 from sdk.bundle.reader import Bundle
 from sdk.bundle.settings import RetrievalSettings
 from sdk.errors import StoreError
 from sdk.results import Failure
 from sdk.retrieval.model import RetrievalModel
-from sdk.retrieval.preparing import Item, prepare
+from sdk.retrieval.preparing import Job, prepare
 from sdk.retrieval.store_models import codec_of, record_of
 from sdk.store.base import Write
 from sdk.store.copying import copy_store
@@ -39,7 +39,10 @@ def reembed(
     model = record_of(
         bundle, local_features or bundle.manifest.settings_as(RetrievalSettings).local_features
     )
-    with contextlib.closing(RetrievalModel(bundle, model.local_features, request)) as loaded:
+    with (
+        contextlib.closing(RetrievalModel(bundle, model.local_features, request)) as loaded,
+        contextlib.closing(Pool(request.threads)) as pool,
+    ):
         text = source.text_model()
         holds_text = text is not None and loaded.settings.part_from(text.fingerprint) is not None
 
@@ -50,19 +53,19 @@ def reembed(
 
         def convert(page: list[Write]) -> list[Write]:
             batches = chunked(page, loaded.batch_size)
-            parts = ordered_map(embed, batches, thread_budget(request.threads))
+            parts = pool.ordered_map(embed, batches)
             return list(side_effect(lambda _: progress(1), flatten(parts)))
 
         copy_store(source, target, codec_of(source).bag, lambda _: None, model, convert)
 
 
-def _item(old: Write) -> Item:
+def _item(old: Write) -> Job:
     if old.origin.path is None:
-        return Item(old.id, old.copy or b"", old.metadata)
-    stamp = None
+        return Job(old.id, old.copy or b"", old.metadata)
+    stamp = inode = None
     with contextlib.suppress(OSError):  # loading the image will report the error
-        stamp = stamp_of(old.origin.path)
-    return Item(old.id, old.origin.path, old.metadata, stamp)
+        stamp, inode = stamp_of(old.origin.path), os.stat(old.origin.path).st_ino
+    return Job(old.id, old.origin.path, old.metadata, stamp, inode)
 
 
 def _merged(old: Write, new: Write | Failure) -> Write:
@@ -75,4 +78,9 @@ def _merged(old: Write, new: Write | Failure) -> Write:
         # Keep the origin: the stored copy is downscaled.
         return replace(old, features=new.features, thumbnail=old.thumbnail or new.thumbnail)
     is_unchanged = old.origin.stamp == new.origin.stamp or old.origin.digest == new.origin.digest
+    if not is_unchanged and old.id != old.origin.path:  # the path may be reused, as for uploads
+        raise StoreError(
+            f"{old.origin.path} no longer holds the picture of {old.id!r}; add that image again, "
+            "or remove it, then repeat the command, which goes on from here"
+        )
     return replace(new, text_vector=old.text_vector if is_unchanged else None)

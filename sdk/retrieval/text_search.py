@@ -9,13 +9,13 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from more_itertools import chunked, side_effect
 
 from sdk._util.forks import cached_property
-from sdk._util.machine import thread_budget
-from sdk._util.threads import ordered_map
+from sdk._util.threads import Pool
 from sdk.backends.select import Request
 from sdk.bundle.settings import RetrievalSettings
 from sdk.embedder import Embedder
@@ -24,11 +24,32 @@ from sdk.retrieval.ranking import Ranked
 from sdk.retrieval.store_models import bundle_of
 from sdk.retrieval.stored_photos import load_if_unchanged
 from sdk.store.base import ModelRecord, Record
-from sdk.store.metadata import Filter
+from sdk.store.filters import Filter
 from sdk.store.schema import TEXT_VECTORS, VECTORS
 from sdk.store.store import Store
 
 _COMMIT_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class TextQuery:
+    store: Store
+    table: str
+    vector: np.ndarray  # its product with a stored vector is the Embedder's cosine
+
+    def search(self, where: Filter, k: int) -> Iterator[Ranked]:
+        with self.store.reading(where, self.table) as reader:
+            records = reader.records(found := reader.nearest(self.vector, k))
+            return iter([Ranked(records[row], cosine, cosine) for row, cosine in found.items()])
+
+    def nearest(self, where: Filter, count: int) -> list[int]:
+        with self.store.reading(where, self.table) as reader:
+            return reader.shortlist(self.vector, count).tolist()
+
+    def cosines(self, rows: np.ndarray) -> np.ndarray:
+        with self.store.reading([], self.table) as reader:
+            found = reader.cosines(self.vector, rows)
+        return np.array([found.get(row, 0.0) for row in rows.tolist()])
 
 
 class TextSearch:
@@ -45,32 +66,29 @@ class TextSearch:
         """Loaded lazily, so that search by image works without this model's bundle."""
         return Embedder(bundle_of(self.model, self._store.name).path, **vars(self._request))
 
-    def search(self, text: str, k: int, where: Filter) -> list[Ranked]:
+    def words(self, text: str) -> TextQuery:
         (vector,) = self.embedder.embed_texts([text])
-        table, scale = TEXT_VECTORS, 1.0
         if self._part:
-            vector = np.pad(vector, (self._part.start, 0))
-            table, scale = VECTORS, math.sqrt(self._part.weight)
-        with self._store.reading(where, table) as reader:
-            found = {row: product / scale for row, product in reader.nearest(vector, k).items()}
-            missing = reader.count_without_text() if self.has_own_vectors else 0
-            records = reader.records(found)
+            vector = np.pad(vector, (self._part.start, 0)) / np.float32(
+                math.sqrt(self._part.weight)
+            )
+            return TextQuery(self._store, VECTORS, vector)
+        with self._store.reading([], vectors=None) as reader:
+            missing = reader.count_without_text()
         if missing:
             warnings.warn(
                 f"{missing} images have no vector for text search, and cannot be found; with their "
                 "files in place, open the store with text=True or run `embedx index STORE --text`",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return [Ranked(records[row], cosine, cosine) for row, cosine in found.items()]
+        return TextQuery(self._store, TEXT_VECTORS, vector)
 
-    def complete(self, progress: Callable[[int], object] | None = None) -> None:
+    def complete(self, pool: Pool, progress: Callable[[int], object] | None = None) -> None:
         """Embed the images that were added with text search off. It resumes where it stopped."""
         if not self.has_own_vectors:
             return
-        embedded = ordered_map(
-            self._embed, self._without_vectors(), thread_budget(self._request.threads)
-        )
+        embedded = pool.ordered_map(self._embed, self._without_vectors())
         with contextlib.closing(embedded):
             reported = side_effect(lambda _: progress and progress(1), embedded)
             for page in chunked(filter(None, reported), _COMMIT_IMAGES):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from sdk._util.threads import workers
+from sdk._util.threads import Pool
 from sdk._util.timing import logged
 from sdk.preprocess.sources import ImageSource
 from sdk.results import Hit
@@ -17,11 +17,11 @@ class Tracker:
 
     Args:
         search: What to look for, and with which model.
-        threads: CPU threads to use.
+        pool: The threads to work on.
     """
 
-    def __init__(self, search: FrameSearch, threads: int) -> None:
-        self._search, self._threads = search, threads
+    def __init__(self, search: FrameSearch, pool: Pool) -> None:
+        self._search, self._pool = search, pool
         self._tracks, self._lock = Tracks(), threading.Lock()
 
     @logged("Tracker.update")
@@ -38,9 +38,14 @@ class Tracker:
             ImageError: The frame cannot be read. The tracks are as they were.
             StoreError: The store cannot be read.
         """
-        search = self._search
-        with self._lock, workers(self._threads) as pool:
-            scene = search.load(frame)
-            self._tracks.follow_store(search.store.version(), search.records(self._tracks.rows))
-            shown = self._tracks.update(scene, search.finder(scene, pool.each), pool.each)
-            return search.hits(scene, [t.sighting for t in shown], [t.number for t in shown])
+        with self._lock:
+            return self._pool.run(self._update, frame)
+
+    def _update(self, frame: ImageSource) -> list[Hit]:
+        search, map_ = self._search, self._pool.each
+        scene = search.load(frame)
+        self._tracks.follow_store(search.store.version(), search.records(self._tracks.rows))
+        shown = self._tracks.update(scene, search.finder(scene, map_), map_)
+        return search.hits(
+            scene, [each.sighting for each in shown], [each.number for each in shown]
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from sdk._util.log import log
-from sdk._util.threads import workers
+from sdk._util.threads import Pool
 from sdk.bundle.settings import ImageSettings
 from sdk.errors import StoreError
 from sdk.preprocess.thumbnails import encode_thumbnail
@@ -19,18 +19,18 @@ _COMMIT_IMAGES = 64
 _LOG_SECONDS = 2.0
 
 
-def upgrade(store: Store, settings: ImageSettings, threads: int) -> None:
+def upgrade(store: Store, settings: ImageSettings, pool: Pool) -> None:
     """A store that cannot be written is left as it is: searching needs none of this."""
     try:
         store.migrate()
-        _backfill_thumbnails(store, settings, threads)
+        _backfill_thumbnails(store, settings, pool)
     except StoreError as error:
         log.warning("the store is not upgraded, so images may lack thumbnails: %s", error)
 
 
-def _backfill_thumbnails(store: Store, settings: ImageSettings, threads: int) -> None:
+def _backfill_thumbnails(store: Store, settings: ImageSettings, pool: Pool) -> None:
     """Try each image once. The cursor is in the store, so any process can go on from it."""
-    transaction = store.database.transaction
+    transaction = store.transaction
     with transaction() as connection:
         if (after := thumbnails.backfill_cursor(connection)) is None:
             return
@@ -46,19 +46,18 @@ def _backfill_thumbnails(store: Store, settings: ImageSettings, threads: int) ->
         return time.monotonic()
 
     done, reported_at = 0, report(0)
-    with workers(threads) as pool:
-        while True:
-            with transaction() as connection:
-                page = thumbnails.next_to_backfill(connection, _COMMIT_IMAGES)
-            if not page:
-                break
-            made = zip(page, pool.each(encode, page.values()), strict=True)
-            with transaction(write=True) as connection:
-                thumbnails.write(connection, {row: jpeg for row, jpeg in made if jpeg})
-                thumbnails.advance_backfill(connection, max(page))
-            done += len(page)
-            if done < total and time.monotonic() - reported_at > _LOG_SECONDS:
-                reported_at = report(done)
+    while True:
+        with transaction() as connection:
+            page = thumbnails.next_to_backfill(connection, _COMMIT_IMAGES)
+        if not page:
+            break
+        made = zip(page, pool.each(encode, page.values()), strict=True)
+        with transaction(write=True) as connection:
+            thumbnails.write(connection, {row: jpeg for row, jpeg in made if jpeg})
+            thumbnails.advance_backfill(connection, max(page))
+        done += len(page)
+        if done < total and time.monotonic() - reported_at > _LOG_SECONDS:
+            reported_at = report(done)
     with transaction(write=True) as connection:
         thumbnails.end_backfill(connection)
     report(total)

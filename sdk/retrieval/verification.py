@@ -62,7 +62,7 @@ def check_appearance(
     aligned = {
         row: picture
         for row, match in matches.items()
-        if can_align(match) and (picture := pictures[row]).has_pixels
+        if query.has_pixels and can_align(match) and (picture := pictures[row]).has_pixels
     }
 
     def compare(pairs: dict[int, tuple[Picture, Picture, GeometricMatch]]) -> dict[int, float]:

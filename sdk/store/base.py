@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from sdk.store.asmk import Bag
-from sdk.store.metadata import Filter
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Origin:
     digest: str  # of the decoded pixels
     size: tuple[int, int]  # of the upright original
     volume: str | None = None  # where the file's drive was mounted
+    inode: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Write:
     copy: bytes | None  # a downscaled JPEG, for an image that did not come from a file
     text_vector: np.ndarray | None = None  # beside `features`, if text search is on
     thumbnail: bytes | None = None  # a JPEG; without `features`, it is stored only if none is
+    moved_from: str | None = None  # the id of a record to take over, if `id` is not stored
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Record:
     id: str
     origin: Origin
     metadata: str
+
+    @property
+    def is_file(self) -> bool:
+        """Whether its id is its file's path."""
+        return self.id == self.origin.path
 
 
 class Connection(Protocol):
@@ -73,12 +79,15 @@ class Connection(Protocol):
 
     def execute(self, sql: str, *values: Any) -> list[Any]: ...
 
+    def rows(self, select: str, *values: Any) -> np.ndarray:
+        """The one column of whole numbers that `select` gives, in any order. Quick for many."""
+
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
 
     def has_table(self, name: str) -> bool: ...
 
-    def add_table(self, name: str, columns: str) -> None:
-        """Add a table to an existing store. `columns` has the placeholders of `schema`."""
+    def add_tables(self, tables: Mapping[str, str]) -> None:
+        """Add tables to an existing store. Their SQL has the placeholders of `schema`."""
 
 
 class VectorIndex(Protocol):
@@ -86,13 +95,14 @@ class VectorIndex(Protocol):
         """Bring the index up to date. This may be slow, so call it outside a transaction."""
 
     def candidates(
-        self, connection: Connection, vector: np.ndarray, count: int, where: Filter
+        self, connection: Connection, vector: np.ndarray, count: int, allowed: np.ndarray | None
     ) -> np.ndarray:
-        """The approximate `count` nearest rows that pass the filter, roughly nearest first."""
+        """The approximate `count` nearest rows among `allowed`, roughly nearest first."""
 
 
 class Database(Protocol):
     name: str  # for messages; it never holds a password
+    read_only: bool
 
     def transaction(self, *, write: bool = False) -> AbstractContextManager[Connection]:
         """A transaction on a consistent snapshot.
@@ -108,8 +118,14 @@ class Database(Protocol):
 
     def write_version(self, connection: Connection, version: int) -> None: ...
 
-    def create(self, fill: Callable[[Connection], None]) -> None:
-        """Create the tables and call `fill`, unless another process has already created them."""
+    def create(self, fill: Callable[[Connection], None], mode: int) -> None:
+        """Create the tables and call `fill`, unless another process has already created them.
+
+        A file gets no permission beyond `mode`.
+        """
+
+    def mode(self) -> int:
+        """The permissions that a file with this store's contents may have."""
 
     def vector_index(self, table: str) -> VectorIndex: ...
 

@@ -35,12 +35,11 @@ def image_pages(store: Store, bag_of: BagOf, after: int = 0) -> Iterator[tuple[i
     """
     while True:
         page = []
-        with store.database.transaction() as connection:
+        with store.transaction() as connection:
             found = connection.execute(_SELECT_PAGE, after, PAGE)
             jpegs = thumbnails.read(connection, [row for _, row, *_ in found])
             for _, row, key, origin, metadata, vector, text, copy, *size, checksum, local in found:
                 record, features = schema.as_record(key, origin, metadata), None
-                json.loads(metadata)  # raises if the metadata is damaged
                 vector = np.frombuffer(vector or b"", "<f2")
                 if local is not None and schema.checksum(vector, local) == checksum:
                     features = StoredFeatures(vector, tuple(size), local, bag_of(local))
@@ -67,14 +66,14 @@ def copy_store(
     page's features with that model's.
     """
     model = model or source.existing_model()
-    with source.database.transaction() as connection:
+    target.model(unfinished=True)  # refuses a file that is not a store
+    with source.transaction() as connection:
         ((identity,),) = connection.execute("SELECT token FROM commits WHERE number = 0")
     state = {"of": identity, "after": 0}
-    target_model = target.create(model, {UNFINISHED: state})
+    target_model = target.create(model, {UNFINISHED: state}, source.database.mode())
     state = target.setting(UNFINISHED) or {}
     if state.get("of") != identity or replace(target_model, location=model.location) != model:
         raise StoreError(f"{target.name} holds a store already; name a new one, or delete that")
-    target.migrate()  # an older release may have begun it
 
     for after, page in image_pages(source, bag_of, state["after"]):
         writes = convert(page) if convert else page
@@ -84,7 +83,7 @@ def copy_store(
                 "it again, or use `embedx store reembed`"
             )
         target.write(writes)
-        with target.database.transaction(write=True) as connection:
+        with target.transaction(write=True) as connection:
             checkpoint = json.dumps(state | {"after": after})
             connection.execute(
                 "UPDATE settings SET value = ? WHERE key = ?", checkpoint, UNFINISHED
@@ -95,6 +94,6 @@ def copy_store(
         if gone := [record.id for _, record in records if source.find(record.id) is None]:
             target.remove(gone)
     target.text_model(source.text_model())
-    with target.database.transaction(write=True) as connection:
+    with target.transaction(write=True) as connection:
         thumbnails.schedule_backfill(connection)
         connection.execute("DELETE FROM settings WHERE key = ?", UNFINISHED)

@@ -8,7 +8,7 @@ store.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,10 +54,23 @@ def decode_postings(
     return (as_rows(found) % WORDS).astype(np.uint16), counts, postings
 
 
-def add(connection: Connection, row: int, bag: Bag) -> None:
+def posting_chunks(
+    connection: Connection, segment: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """A segment's postings as `decode_postings` gives them, a range of words at a time."""
+    for first in range(segment * WORDS, (segment + 1) * WORDS, _MERGE_CHUNK_WORDS):
+        query = "SELECT * FROM postings WHERE key BETWEEN ? AND ?"
+        yield decode_postings(connection.execute(query, first, first + _MERGE_CHUNK_WORDS - 1))
+
+
+def pack(bag: Bag) -> bytes:
     entries = np.empty(len(bag.words), BAG)
     entries["word"], entries["signature"] = bag.words, bag.signatures
-    connection.execute("INSERT INTO bags VALUES (?, ?)", row, entries.tobytes())
+    return entries.tobytes()
+
+
+def add(connection: Connection, row: int, bag: Bag) -> None:
+    connection.execute("INSERT INTO bags VALUES (?, ?)", row, pack(bag))
 
 
 def compact(connection: Connection, with_deletions: set[int], new_number: NewNumber) -> None:

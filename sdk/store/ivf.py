@@ -126,14 +126,14 @@ class Ivf:
                 return rows[rows >= 0]
             nprobe *= 4
 
-    def save(self, path: Path, notes: Any) -> None:
+    def save(self, path: Path, notes: Any, mode: int) -> None:
         """Save as plain arrays in a zip file, which has checksums.
 
         Not `faiss.write_index`: its reader trusts the sizes in a file, so a bad one can crash
         the process, and this file may have come with a store from elsewhere.
         """
         lists = self.index.invlists
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with replacing(path, mode) as file, zipfile.ZipFile(file, "w") as archive:
             shape = self._centroids.shape
             archive.writestr(
                 "notes", json.dumps([notes, shape, self.trained_at, self.probe_threshold])

@@ -18,7 +18,6 @@ import numpy as np
 from sdk._util.log import log
 from sdk.store import schema
 from sdk.store.base import Connection
-from sdk.store.metadata import Filter
 from sdk.store.schema import Commit
 
 if TYPE_CHECKING:
@@ -33,7 +32,9 @@ _SAVE_FRACTION = 0.05  # save again once this fraction of the vectors has change
 class File(Protocol):
     """What an index needs of its database."""
 
-    path: Path
+    read_only: bool
+
+    def mode(self) -> int: ...
 
     def transaction(self) -> contextlib.AbstractContextManager[Connection]: ...
 
@@ -45,17 +46,25 @@ class _Exact:
         self._rows, self._vectors = np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
 
     def add(self, rows: np.ndarray, vectors: np.ndarray) -> None:
-        joined = np.vstack([self._vectors, vectors]) if len(self._rows) else vectors
-        self._rows, self._vectors = np.append(self._rows, rows), joined
+        count, total = len(self._rows), len(self._rows) + len(rows)
+        if total > len(self._vectors):  # with room to spare, so that each add need not copy all
+            grown = np.empty((total + total // 8 + 64, vectors.shape[1]), np.float32)
+            grown[:count] = self._vectors[:count] if count else 0
+            self._vectors = grown
+        self._vectors[count:total], self._rows = vectors, np.append(self._rows, rows)
 
     def remove(self, rows: np.ndarray) -> None:
-        kept = ~np.isin(self._rows, rows)
-        self._rows, self._vectors = self._rows[kept], self._vectors[kept]
+        """The last vectors fill the gaps."""
+        gone = np.isin(self._rows, rows)
+        count = len(gone) - int(gone.sum())
+        gaps, last = np.flatnonzero(gone[:count]), count + np.flatnonzero(~gone[count:])
+        self._rows[gaps], self._vectors[gaps] = self._rows[last], self._vectors[last]
+        self._rows = self._rows[:count]
 
     def search(self, vector: np.ndarray, count: int, allowed: np.ndarray | None) -> np.ndarray:
         if not len(self._rows):
             return self._rows
-        rows, cosines = self._rows, self._vectors @ vector
+        rows, cosines = self._rows, self._vectors[: len(self._rows)] @ vector
         if allowed is not None:
             passes = np.isin(rows, allowed)
             rows, cosines = rows[passes], cosines[passes]
@@ -73,7 +82,6 @@ class MemoryIndex:
         self._last = 0  # the sequence number of the last vector added
         self._is_complete = False  # whether it holds every vector up to that commit
         self._unsaved = 0
-        self._filter_cache: tuple[object, np.ndarray | None] = None, None
 
     def refresh(self) -> None:
         """Catch up with the store, in short transactions so that other processes can write."""
@@ -94,18 +102,17 @@ class MemoryIndex:
                     self._catch_up(connection)
             if not isinstance(self.vectors, _Exact) and self._unsaved > _SAVE_FRACTION * count:
                 with contextlib.suppress(OSError):  # then the next process does this work again
-                    self.vectors.save(self._saved, [self._commit, self._last])
-                    self._saved.chmod(self._database.path.stat().st_mode)
+                    if not self._database.read_only:
+                        notes = [self._commit, self._last]
+                        self.vectors.save(self._saved, notes, self._database.mode())
                 self._unsaved = 0
 
     def candidates(
-        self, connection: Connection, vector: np.ndarray, count: int, where: Filter
+        self, connection: Connection, vector: np.ndarray, count: int, allowed: np.ndarray | None
     ) -> np.ndarray:
         while not self._is_complete or Commit.latest(connection) != self._commit:
             self._catch_up(connection)
-        if where and self._filter_cache[0] != (self._commit, where):
-            self._filter_cache = (self._commit, where), schema.rows_passing(connection, where)
-        return self.vectors.search(vector, count, self._filter_cache[1] if where else None)
+        return self.vectors.search(vector, count, allowed)
 
     @staticmethod
     def _fits_size(vectors: _Exact | Ivf, count: int) -> bool:

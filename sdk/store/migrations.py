@@ -6,12 +6,19 @@ from collections.abc import Callable
 
 from sdk._util.log import log
 from sdk.errors import StoreError
-from sdk.store import schema, thumbnails
+from sdk.store import derived, schema, thumbnails
 from sdk.store.base import Connection, Database
+
+
+def _to_format_2(connection: Connection) -> None:
+    connection.add_tables(schema.NEW_IN_FORMAT_2)
+    derived.backfill(connection)
+    thumbnails.schedule_backfill(connection)
+
 
 # Keyed by the format that each step leads to. A step must work on both databases, and not commit.
 # Every older format must stay readable as it is, since a read-only store cannot be migrated.
-STEPS: dict[int, Callable[[Connection], None]] = {2: thumbnails.add_table}
+STEPS: dict[int, Callable[[Connection], None]] = {2: _to_format_2}
 
 
 def migrate(database: Database, version: int) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,23 +20,40 @@ from psycopg.pq import Format
 from sqlalchemy.pool import QueuePool
 
 from sdk._util.forks import ForkAware, never_free
-from sdk.errors import InputError, StoreError
-from sdk.store import schema
+from sdk.errors import Error, InputError, StoreError
+from sdk.store import schema, waiting
 from sdk.store.base import Connection
-from sdk.store.metadata import Filter
+from sdk.store.waiting import Turns, busy_remedy
 
 EXACT_UP_TO = 20_000
 _MIN_PGVECTOR = [0, 8]  # for iterative scans
 _MAX_EF_SEARCH = 1000  # pgvector's limit
 MAX_CONNECTIONS, IDLE_CONNECTIONS = 16, 4
-_WAIT_SECONDS = 60
 _TYPES = {"int": "BIGINT", "blob": "BYTEA", "vector": "halfvec", "keys_only": ""}
 _GRANTS_ON_IMAGES = """
 SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
 FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
 WHERE oid = 'images'::regclass
 """
-_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "30", "application_name": "embedx"}
+_DEFAULTS = {
+    "application_name": "embedx",
+    "connect_timeout": "10",
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "60000",
+}
+# Set in each transaction, never for the session: behind a pooler, the next may run in another's.
+_SETTINGS = {"jit": "off"}
+# The server ends a writer that has lost power or hangs, before those behind it give up.
+WRITER_SETTINGS = {
+    "synchronous_commit": "on",
+    "idle_in_transaction_session_timeout": "40s",
+    "tcp_keepalives_idle": "15",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "30s",
+}
 _REMEDIES = {
     "28": "check the user and the password in the URL",
     "0A": "install pgvector 0.8 or later on the server",
@@ -43,26 +61,27 @@ _REMEDIES = {
     "42501": "grant the right, or have the database's owner run CREATE EXTENSION vector",
     "53100": "free some disk space on the server",
     "54": "use shorter ids",
-    "55P03": "another writer has held the store for 60 s, so try again",
+    "55P03": busy_remedy(),
 }
 
 
 class Postgres(ForkAware):
     """A bounded pool of connections. A lost one is replaced at the next call."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
+        self.read_only = read_only
         self._options, self._schema = _parse(url)
         user, host, port, database = map(self._options.get, ("user", "host", "port", "dbname"))
         server = f"{user}@" * bool(user) + (host or "") + f":{port}" * bool(port)
         self.name = f"postgresql://{server}/{database or ''}?schema={self._schema}"
-        self._closed = False
+        self._closed, self._turns = False, Turns(self.name)
         # SQLAlchemy's pool connects on the caller's thread, so a refusal comes at once, with its
         # cause. psycopg_pool connects in the background, and its callers see only a timeout.
         self._pool = QueuePool(
             functools.partial(_connect, self._options),
             pool_size=IDLE_CONNECTIONS,
             max_overflow=MAX_CONNECTIONS - IDLE_CONNECTIONS,
-            timeout=_WAIT_SECONDS,
+            timeout=waiting.WAIT_SECONDS,
             use_lifo=True,
             reset_on_return=None,
         )
@@ -70,10 +89,7 @@ class Postgres(ForkAware):
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Connection]:
-        opening = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-        with self._in_transaction(
-            "BEGIN ISOLATION LEVEL READ COMMITTED" if write else opening
-        ) as raw:
+        with self._in_transaction(write) as raw:
             if write:
                 raw.execute("LOCK TABLE commits IN EXCLUSIVE MODE")  # blocks writers, not readers
             yield (connection := _Connection(raw))
@@ -84,8 +100,8 @@ class Postgres(ForkAware):
         with self.transaction() as connection:
             return self.read_version(connection)
 
-    def create(self, fill: Callable[[Connection], None]) -> None:
-        with self._in_transaction("BEGIN ISOLATION LEVEL READ COMMITTED") as raw:
+    def create(self, fill: Callable[[Connection], None], mode: int) -> None:
+        with self._in_transaction(write=True) as raw:
             connection = _Connection(raw)
             raw.execute("SELECT pg_advisory_xact_lock(hashtext('embedx creates a store'))")
             if self.read_version(connection) is not None:
@@ -94,13 +110,16 @@ class Postgres(ForkAware):
             self._find_pgvector(raw)
             if not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
                 raw.execute(f'CREATE SCHEMA "{self._schema}"')
-            for statement in schema.statements(**_TYPES):
+            for statement in schema.statements(schema.ALL_TABLES, _TYPES):
                 raw.execute(statement)
             # Keep vectors inline rather than in TOAST: they are read often, and do not compress.
             for table in schema.ORDER_OF:
                 raw.execute(f"ALTER TABLE {table} ALTER vector SET STORAGE MAIN")
             self.write_version(connection, schema.FORMAT_VERSION)
             fill(connection)
+
+    def mode(self) -> int:
+        return 0o600  # a server asks who is reading
 
     def vector_index(self, table: str) -> _Hnsw:
         return _Hnsw(table)
@@ -125,23 +144,25 @@ class Postgres(ForkAware):
         self._pool = self._pool.recreate()
 
     @contextlib.contextmanager
-    def _in_transaction(self, begin: str) -> Iterator[psycopg.Connection]:
+    def _in_transaction(self, write: bool) -> Iterator[psycopg.Connection]:
         if self._closed:
             raise StoreError(f"{self.name} is closed; open a new Retriever on it")
         try:
-            pooled = self._checkout(begin)
-            try:
-                yield pooled.driver_connection
-                pooled.driver_connection.execute("COMMIT")
-            except BaseException:
-                pooled.invalidate()  # closes it, which rolls back
-                raise
-            pooled.close()
+            with self._turns.take(write=write) as deadline:
+                pooled = self._checkout(write, deadline)
+                try:
+                    yield pooled.driver_connection
+                    pooled.driver_connection.execute("COMMIT")
+                except BaseException:
+                    pooled.invalidate()  # closes it, which rolls back
+                    raise
+                pooled.close()
+        except Error:
+            raise
         except sqlalchemy.exc.TimeoutError:
-            raise StoreError(
-                f"{self.name}: all {MAX_CONNECTIONS} connections were busy for {_WAIT_SECONDS} s; "
-                "try again"
-            ) from None
+            raise StoreError(f"{self.name}: no connection is free; {busy_remedy()}") from None
+        except schema.DAMAGE as error:
+            raise schema.DamageError(self.name, error) from error
         except psycopg.Error as error:
             state = error.sqlstate or ""
             remedies = [remedy for code, remedy in _REMEDIES.items() if state.startswith(code)]
@@ -150,16 +171,21 @@ class Postgres(ForkAware):
             # Not chained: psycopg's error holds the connection, which holds the password.
             raise StoreError(f"{self.name}: {cause}; {remedy}") from None
 
-    def _checkout(self, begin: str) -> Any:
+    def _checkout(self, write: bool, deadline: float) -> Any:
         """A connection from the pool, with its transaction begun."""
         while True:
             pooled: Any = self._pool.connect()
             was_used, pooled.info["used"] = pooled.info.get("used"), True
+            raw, pgvector = pooled.driver_connection, pooled.info.get("pgvector")
+            settings = _SETTINGS | (WRITER_SETTINGS if write else {})
+            settings["lock_timeout"] = f"{max(round(1000 * (deadline - time.monotonic())), 200)}ms"
+            level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
+            statements = [f"BEGIN ISOLATION LEVEL {level}", self._set_path(pgvector)]
+            statements += [f"SET LOCAL {name} = '{value}'" for name, value in settings.items()]
             try:
-                # Check again until it is found, since creating the first store installs it.
-                if not pooled.info.get("has pgvector"):
-                    pooled.info["has pgvector"] = self._find_pgvector(pooled.driver_connection)
-                pooled.driver_connection.execute(begin)
+                raw.execute("; ".join(statements))
+                # Look again until it is found, since creating the first store installs it.
+                pooled.info["pgvector"] = pgvector or self._find_pgvector(raw)
                 return pooled
             except BaseException as error:
                 pooled.invalidate()
@@ -167,19 +193,23 @@ class Postgres(ForkAware):
                 if not (was_used and isinstance(error, psycopg.OperationalError)):
                     raise
 
-    def _find_pgvector(self, raw: psycopg.Connection) -> bool:
+    def _set_path(self, pgvector: str | None) -> str:
+        return f'SET LOCAL search_path = "{self._schema}"' + (f", {pgvector}" if pgvector else "")
+
+    def _find_pgvector(self, raw: psycopg.Connection) -> str | None:
+        """The schema that has it, which this transaction then sees too."""
         found = raw.execute(
             "SELECT extversion, extnamespace::regnamespace::text FROM pg_extension"
             " WHERE extname = 'vector'"
         ).fetchone()
-        raw.execute(f'SET search_path = "{self._schema}", {found[1] if found else "public"}')
         if found is None:
-            return False
+            return None
         if [int(part) for part in found[0].split(".")[:2]] < _MIN_PGVECTOR:
             raise StoreError(f"{self.name} has pgvector {found[0]}; upgrade it to 0.8 or later")
+        raw.execute(self._set_path(found[1]))
         register_vector(raw)
         raw.adapters.register_loader("halfvec", _HalfVectorBytes)
-        return True
+        return found[1]
 
     def read_version(self, connection: Connection) -> int | None:
         query = "SELECT tablename::text FROM pg_tables WHERE schemaname = ?"
@@ -199,12 +229,8 @@ class Postgres(ForkAware):
 
 
 def _connect(options: dict[str, Any]) -> Any:
-    # No prepared statements, so that each query is planned for its own filter.
-    raw = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
-    raw.execute(
-        f"SET lock_timeout = '{_WAIT_SECONDS}s'; SET synchronous_commit = on; SET jit = off"
-    )
-    return raw
+    # No prepared statements: each query is planned for its own values, and poolers lose them.
+    return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
 
 
 def _parse(url: str) -> tuple[dict[str, Any], str]:
@@ -215,7 +241,9 @@ def _parse(url: str) -> tuple[dict[str, Any], str]:
     except (psycopg.Error, UnicodeError):
         options = None
     # A bare @ or / in a password ends it early, and the rest would be shown as the host.
-    if options is None or url.count("@") > 1 or re.search(r"://[^@]*/[^?]*@|://[^/]*:.*/.*@", url):
+    if options is None or re.search(
+        r"://([^/]*@[^/]*@|[^/]*/[^?]*@|[^/@\[]*:(?!\d+[/,]).*/.*@)", url
+    ):
         raise InputError(
             "the store's URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
             "with any @, / or % in the password as %40, %2F or %25"
@@ -246,18 +274,24 @@ class _Connection:
         cursor = self._raw.execute(_to_psycopg_sql(sql), bound, binary=True)
         return cursor.fetchall() if cursor.description else []
 
+    def rows(self, select: str, *values: Any) -> np.ndarray:
+        query = f"SELECT string_agg(int8send(number), '') FROM ({select}) AS found (number)"
+        return np.frombuffer(self.execute(query, *values)[0][0] or b"", ">i8").astype(np.int64)
+
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._raw.cursor().executemany(_to_psycopg_sql(sql), rows)
+        if rows := list(rows):
+            self._raw.cursor().executemany(_to_psycopg_sql(sql), rows)
 
     def has_table(self, name: str) -> bool:
         query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
         return bool(self.execute(query, name))
 
-    def add_table(self, name: str, columns: str) -> None:
-        self.execute(schema.create_table(name, columns, **_TYPES))
+    def add_tables(self, tables: Mapping[str, str]) -> None:
+        for statement in schema.statements(tables.values(), _TYPES):
+            self.execute(statement)
         # Or the other roles that use this store would be locked out.
         for privilege, role in self.execute(_GRANTS_ON_IMAGES):
-            self._raw.execute(f"GRANT {privilege} ON {name} TO {role}")
+            self._raw.execute(f"GRANT {privilege} ON {', '.join(tables)} TO {role}")
 
 
 def _to_psycopg_sql(sql: str) -> str:
@@ -280,10 +314,14 @@ class _Hnsw:
         """The server keeps its index up to date."""
 
     def candidates(
-        self, connection: Connection, vector: np.ndarray, count: int, where: Filter
+        self, connection: Connection, vector: np.ndarray, count: int, allowed: np.ndarray | None
     ) -> np.ndarray:
-        query = f"SELECT row FROM {self._table} WHERE {schema.passing(where, self._table)} ORDER BY"
-        if schema.Commit.latest(connection).images > EXACT_UP_TO:
+        query, where = f"SELECT row FROM {self._table} ORDER BY", []
+        if allowed is not None:  # as text, which is far quicker to send than a list
+            query = f"SELECT row FROM {self._table} WHERE row = ANY(?::bigint[]) ORDER BY"
+            where = [f"{{{','.join(map(str, allowed.tolist()))}}}"]
+        images = schema.Commit.latest(connection).images if allowed is None else len(allowed)
+        if images > EXACT_UP_TO:
             ef_search = int(np.clip(count, 200, _MAX_EF_SEARCH))
             connection.execute("SET LOCAL hnsw.iterative_scan = relaxed_order")
             connection.execute(f"SET LOCAL hnsw.ef_search = {ef_search}")

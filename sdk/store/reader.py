@@ -9,7 +9,6 @@ import numpy as np
 from sdk.store import schema, thumbnails
 from sdk.store.asmk import Bag
 from sdk.store.base import Connection, Record, VectorIndex
-from sdk.store.metadata import Filter
 from sdk.store.words import WordIndex
 
 MAX_EXACT_ROWS = 1000  # a filter that leaves at most this many rows is scored without the index
@@ -23,14 +22,12 @@ class Reader:
         table: str,
         index: VectorIndex,
         words: Callable[[Connection], WordIndex],
-        where: Filter,
+        allowed: np.ndarray | None,
     ) -> None:
-        self._connection, self._table, self._index = connection, table, index
-        self._words, self._where = words, where
-        matching = schema.rows_passing(connection, where, MAX_EXACT_ROWS + 1) if where else None
-        self._exact_rows = (
-            np.sort(matching) if matching is not None and len(matching) <= MAX_EXACT_ROWS else None
-        )
+        """`allowed` are the sorted rows that pass the filter, or None if there is none."""
+        self.connection, self._table, self._index = connection, table, index
+        self._words, self.allowed = words, allowed
+        self._is_narrow = allowed is not None and len(allowed) <= MAX_EXACT_ROWS
 
     def nearest(self, vector: np.ndarray, count: int) -> dict[int, float]:
         """The top rows by cosine, rescored with the stored vectors. Ties go to the oldest."""
@@ -39,16 +36,18 @@ class Reader:
     def shortlist(self, vector: np.ndarray, count: int) -> np.ndarray:
         """The rows of `nearest`, unordered. Only candidates near the cutoff are rescored."""
         rows = self._candidates(vector, count)
-        accepted = max(count - _RANK_MARGIN, 0) if self._exact_rows is None else 0
+        accepted = 0 if self._is_narrow else max(count - _RANK_MARGIN, 0)
         rest = np.fromiter(self._rescored(rows[accepted:], vector, count - accepted), np.int64)
         return np.concatenate([rows[:accepted], rest])
 
+    def cosines(self, vector: np.ndarray, rows: np.ndarray) -> dict[int, float]:
+        """Of those `rows` that have a vector."""
+        return self._rescored(rows, vector, len(rows))
+
     def by_words(self, bag: Bag, count: int) -> dict[int, float]:
         """The rows with the highest ASMK score, best first, with their scores."""
-        rows, scores = self._words(self._connection).scores(self._connection, bag)
-        kept = (scores > 0) & (
-            True if self._exact_rows is None else np.isin(rows, self._exact_rows)
-        )
+        rows, scores = self._words(self.connection).scores(self.connection, bag)
+        kept = (scores > 0) & (True if self.allowed is None else np.isin(rows, self.allowed))
         rows, scores, top_k = rows[kept], scores[kept], 2 * count
         while True:
             min_score = np.partition(scores, -top_k)[-top_k] if top_k < len(rows) else 0
@@ -61,36 +60,53 @@ class Reader:
 
     def present(self, rows: np.ndarray) -> np.ndarray:
         """The `rows` that are still stored and pass the filter, sorted and without duplicates."""
-        passing = schema.passing(self._where, "images")
-        query = f"SELECT row FROM images WHERE row IN ? AND {passing} ORDER BY row"
-        return schema.as_rows(self._connection.execute(query, rows.tolist(), *self._where))
+        if (allowed := self.allowed) is None:
+            return np.sort(
+                self.connection.rows("SELECT row FROM images WHERE row IN ?", rows.tolist())
+            )
+        places = np.searchsorted(allowed, rows := np.unique(rows))
+        return rows[np.searchsorted(allowed, rows, "right") > places]
 
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         """The vectors of `rows`, which must be stored and sorted, as `present` returns them."""
-        return schema.as_vectors(self._stored_vectors(rows))
+        if len(found := self._stored_vectors(rows)) != len(rows):
+            raise ValueError("an image has no vector")
+        return schema.as_vectors(found)
 
-    def locals(self, rows: Iterable[int]) -> dict[int, tuple[bytes, tuple[int, int]]]:
-        """Packed local features, and the size that their positions refer to."""
+    def locals(self, rows: Iterable[int], record: np.dtype) -> dict[int, schema.Locals]:
+        """Local features as such records, and the size that their positions refer to."""
         query = "SELECT row, data, width, height FROM locals WHERE row IN ?"
-        found = self._connection.execute(query, list(rows))
-        return {row: (data, (width, height)) for row, data, width, height in found}
+        found = self.connection.execute(query, list(rows))
+        if not all(0 < side < 1 << 16 for _, _, *size in found for side in size):
+            raise ValueError("an image's size is out of range")
+        return {row: (np.frombuffer(data, record), (w, h)) for row, data, w, h in found}
 
     def thumbnails(self, rows: Iterable[int]) -> dict[int, bytes]:
         """The JPEG of each row that has an intact one."""
-        return thumbnails.read(self._connection, rows)
+        return thumbnails.read(self.connection, rows)
 
     def records(self, rows: Iterable[int]) -> dict[int, Record]:
         query = "SELECT row, id, origin, metadata FROM images WHERE row IN ?"
-        found = self._connection.execute(query, list(rows))
+        found = self.connection.execute(query, list(rows))
         return {row: schema.as_record(*rest) for row, *rest in found}
 
+    def page_by_id(self, after: bytes, count: int) -> tuple[list[int], bytes | None]:
+        """Rows whose ids follow `after`, in order, and where the next page begins, if any does."""
+        query, values = "SELECT row, id FROM images WHERE id > ?", list[object]([after])
+        if self.allowed is not None and self._is_narrow:
+            query, values = f"{query} AND row IN ?", [after, self.allowed.tolist()]
+        found = self.connection.execute(f"{query} ORDER BY id LIMIT ?", *values, count)
+        rows = schema.as_rows(found)
+        kept = rows if self.allowed is None else rows[np.isin(rows, self.present(rows))]
+        return kept.tolist(), found[-1][1] if len(found) == count else None
+
     def count_without_text(self) -> int:
-        return schema.count_without_text(self._connection)
+        return schema.count_without_text(self.connection)
 
     def _candidates(self, vector: np.ndarray, count: int) -> np.ndarray:
-        if self._exact_rows is not None:
-            return self._exact_rows
-        return self._index.candidates(self._connection, vector, count + _RANK_MARGIN, self._where)
+        if self.allowed is not None and self._is_narrow:
+            return self.allowed
+        return self._index.candidates(self.connection, vector, count + _RANK_MARGIN, self.allowed)
 
     def _rescored(self, rows: np.ndarray, vector: np.ndarray, count: int) -> dict[int, float]:
         if not (found := self._stored_vectors(rows)):
@@ -101,4 +117,4 @@ class Reader:
 
     def _stored_vectors(self, rows: np.ndarray) -> list[tuple[int, bytes]]:
         query = f"SELECT row, vector FROM {self._table} WHERE row IN ? ORDER BY row"
-        return self._connection.execute(query, rows.tolist())
+        return self.connection.execute(query, rows.tolist())

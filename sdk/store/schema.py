@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from sdk._util.arrays import unit_rows
+from sdk.errors import InputError, StoreError
 from sdk.store.base import Connection, Origin, Record
-from sdk.store.metadata import Filter
 
 FORMAT_VERSION = 2
 VECTORS, TEXT_VECTORS = "vectors", "text_vectors"
@@ -21,8 +20,31 @@ VECTORS, TEXT_VECTORS = "vectors", "text_vectors"
 # table has its own sequence number.
 ORDER_OF = {VECTORS: "row", TEXT_VECTORS: "number"}
 
-THUMBNAILS = "thumbnails"
-THUMBNAIL_COLUMNS = "row {int} PRIMARY KEY {owned}, checksum {int} NOT NULL, jpeg {blob} NOT NULL"
+MAX_ID_BYTES = 2048  # within what a PostgreSQL index takes
+_KEPT_COMMITS = 1000
+
+THUMBNAILS, ORDERED = "thumbnails", "ordered"
+# By column of `checksums`, how to select what it covers.
+CHECKSUMMED = {
+    "copy": "SELECT row, jpeg FROM copies WHERE row IN ?",
+    "text": "SELECT row, vector FROM text_vectors WHERE row IN ?",
+}
+# What reading damaged bytes raises.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, msgspec.MsgspecError)
+
+Locals = tuple[np.ndarray, tuple[int, int]]
+
+
+class DamageError(StoreError):
+    def __init__(self, name: str, cause: object) -> None:
+        super().__init__(name, cause)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is damaged ({self.args[1]}); run `embedx store check`, and remove the "
+            "images that it names or restore a backup"
+        )
+
 
 _TABLES = """
 CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -50,17 +72,24 @@ CREATE TABLE postings (key {int} PRIMARY KEY, data {blob} NOT NULL)
 """
 
 
-def statements(**types: str) -> list[str]:
-    first_format = _with_types(_TABLES, types).split(";")
-    return [*first_format, create_table(THUMBNAILS, THUMBNAIL_COLUMNS, **types)]
+NEW_IN_FORMAT_2 = {
+    THUMBNAILS: """
+CREATE TABLE thumbnails (
+    row {int} PRIMARY KEY {owned}, checksum {int} NOT NULL, jpeg {blob} NOT NULL)""",
+    ORDERED: """
+CREATE TABLE ordered (entry {blob}, row {int} {owned}, PRIMARY KEY (entry, row)) {keys_only};
+CREATE INDEX ordered_by_row ON ordered (row)""",
+    "lookups": """
+CREATE TABLE lookups (key {blob}, row {int} {owned}, PRIMARY KEY (key, row)) {keys_only};
+CREATE INDEX lookups_by_row ON lookups (row)""",
+    "checksums": """
+CREATE TABLE checksums (row {int} PRIMARY KEY {owned}, record {int}, copy {int}, text {int})""",
+}
+ALL_TABLES = [_TABLES, *NEW_IN_FORMAT_2.values()]
 
 
-def create_table(name: str, columns: str, **types: str) -> str:
-    return f"CREATE TABLE {name} ({_with_types(columns, types)})"
-
-
-def _with_types(sql: str, types: dict[str, str]) -> str:
-    return sql.format(owned="REFERENCES images ON DELETE CASCADE", **types)
+def statements(tables: Iterable[str], types: dict[str, str]) -> list[str]:
+    return ";".join(tables).format(owned="REFERENCES images ON DELETE CASCADE", **types).split(";")
 
 
 class Commit(NamedTuple):
@@ -85,20 +114,9 @@ class Commit(NamedTuple):
 def add_commit(connection: Connection, number: int, images: int, removed: Sequence[int]) -> None:
     values = number, secrets.token_hex(8), images, np.array(removed, "<i8").tobytes()
     connection.execute("INSERT INTO commits VALUES (?, ?, ?, ?)", *values)
-
-
-def passing(where: Filter, table: str) -> str:
-    """The filter as a SQL condition on `table`. Bind the filter's token lists as its values."""
-    # The || '' stops the planner from using the index on token, with which it would look up every
-    # value of a long list for each row.
-    test = f"EXISTS (SELECT 1 FROM attributes a WHERE a.row = {table}.row AND a.token || '' IN ?)"
-    return " AND ".join([test] * len(where)) or "1 = 1"
-
-
-def rows_passing(connection: Connection, where: Filter, limit: int = 1 << 62) -> np.ndarray:
-    query = "SELECT DISTINCT row FROM attributes first_key WHERE token IN ? AND {} LIMIT ?"
-    found = connection.execute(query.format(passing(where[1:], "first_key")), *where, limit)
-    return as_rows(found)
+    # An index that is further behind than this is as quickly rebuilt. The first names the store.
+    oldest = number - _KEPT_COMMITS - 2 * images
+    connection.execute("DELETE FROM commits WHERE number > 0 AND number < ?", oldest)
 
 
 def count_without_text(connection: Connection) -> int:
@@ -112,7 +130,22 @@ def as_key(image_id: str) -> bytes:
 
 def as_record(key: bytes, origin: str, metadata: str) -> Record:
     image_id = key.decode("utf-8", "surrogatepass")
+    if not isinstance(json.loads(metadata), dict):
+        raise TypeError("metadata is not a dict")
     return Record(image_id, msgspec.convert(json.loads(origin), Origin), metadata)
+
+
+def find(connection: Connection, image_id: str) -> tuple[int, Record] | None:
+    query = "SELECT row, id, origin, metadata FROM images WHERE id = ?"
+    found = connection.execute(query, as_key(image_id))
+    return (found[0][0], as_record(*found[0][1:])) if found else None
+
+
+def check_id(image_id: str) -> None:
+    if (size := len(as_key(image_id))) > MAX_ID_BYTES:
+        raise InputError(
+            f"an id of {size:,} bytes is past the limit of {MAX_ID_BYTES:,}; shorten it"
+        )
 
 
 def as_rows(found: Iterable[Sequence[Any]]) -> np.ndarray:
@@ -122,7 +155,12 @@ def as_rows(found: Iterable[Sequence[Any]]) -> np.ndarray:
 def as_vectors(found: Sequence[Sequence[Any]]) -> np.ndarray:
     """Decode the FP16 vectors in the last column, and L2-normalise them."""
     halves = np.frombuffer(b"".join([row[-1] for row in found]), "<f2")
-    return unit_rows(halves.reshape(len(found), -1))
+    vectors = halves.reshape(len(found), -1).astype(np.float32)
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+    if not (np.abs(lengths - 1) < 0.05).all():
+        raise ValueError("a vector is not of unit length")
+    return vectors / lengths[:, None]
 
 
 def checksum(vector: np.ndarray, local: bytes) -> int:

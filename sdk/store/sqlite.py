@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from sdk._util.forks import ForkAware, never_free
-from sdk.errors import StoreError
+from sdk.errors import Error, StoreError
 from sdk.store import schema
 from sdk.store.base import Connection
 from sdk.store.memory_index import MemoryIndex
+from sdk.store.waiting import Turns, busy_remedy
 
 APPLICATION_ID = int.from_bytes(b"EMBX", "big")
-_BUSY_SECONDS = 60
+# A writer that waits inside SQLite keeps new readers out. So it waits briefly, and then pauses.
+_ATTEMPT_SECONDS, _PAUSE_SECONDS = 0.2, 0.2
 _TYPES = {"int": "INTEGER", "blob": "BLOB", "vector": "BLOB", "keys_only": "WITHOUT ROWID"}
 
-_DAMAGED = "it is damaged, so restore it from a backup or index the images again"
+_DAMAGED = ("malformed", "decode", "no such", "constraint", "unsupported file format")
 _REMEDIES = {
     "not a database": "it is not an embedx store, so pass another path",
-    "malformed": _DAMAGED,
-    "decode": _DAMAGED,
     "readonly": "make the file and its folder writable",
     "full": "free some disk space",
     "I/O error": "check that the disk is sound, and free some disk space",
-    "locked": f"another process has held it for {_BUSY_SECONDS} s, so try again",
     "unable to open": "check that its folder exists and is writable",
 }
 
@@ -39,30 +40,36 @@ _REMEDIES = {
 class Sqlite(ForkAware):
     """One connection, shared by threads under a lock. A forked child opens its own."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.name = path, str(path)
-        self._lock = threading.RLock()
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        self.path, self.name, self.read_only = path, str(path), read_only
+        self._lock, self._turns = threading.RLock(), Turns(self.name)
         self._connection: sqlite3.Connection | None = None
+        self._file: os.stat_result | None = None  # the one that was first opened
         self._closed = False
         self.watch_forks()
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Connection]:
-        with self.exclusive():
-            if self._closed:
-                raise StoreError(f"{self.path} is closed; open a new Retriever on it")
-            try:
-                connection = self._connection = self._connection or self._connect()
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                    yield _Connection(connection)
-            except sqlite3.DatabaseError as error:
-                remedies = [
-                    remedy for fragment, remedy in _REMEDIES.items() if fragment in str(error)
-                ]
-                raise StoreError("; ".join([f"{self.path}: {error}", *remedies])) from error
-            except (json.JSONDecodeError, UnicodeDecodeError, msgspec.ValidationError) as error:
-                raise StoreError(f"{self.path}: {error}; {_DAMAGED}") from error
+        try:
+            with self._turns.take(write=write) as deadline:
+                while True:
+                    with self._lock:
+                        if connection := self._begin(write):
+                            with connection:
+                                yield _Connection(connection)
+                            return
+                    if time.monotonic() > deadline:
+                        raise StoreError(f"{self.path}: {busy_remedy()}")
+                    time.sleep(_PAUSE_SECONDS if write else 0.001)
+        except Error:
+            raise
+        except sqlite3.DatabaseError as error:
+            if any(fragment in str(error) for fragment in _DAMAGED):
+                raise schema.DamageError(self.name, error) from error
+            remedies = [remedy for fragment, remedy in _REMEDIES.items() if fragment in str(error)]
+            raise StoreError("; ".join([f"{self.path}: {error}", *remedies])) from error
+        except schema.DAMAGE as error:
+            raise schema.DamageError(self.name, error) from error
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
         """A lock against this process's other threads. It does not block other processes."""
@@ -77,16 +84,32 @@ class Sqlite(ForkAware):
         with self.transaction() as connection:
             return self.read_version(connection)
 
-    def create(self, fill: Callable[[Connection], None]) -> None:
-        with contextlib.suppress(OSError):  # connecting reports it
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.transaction(write=True) as connection:
-            if self.read_version(connection) is None:
-                for statement in schema.statements(**_TYPES):
-                    connection.execute(statement)
-                connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                self.write_version(connection, schema.FORMAT_VERSION)
-                fill(connection)
+    def create(self, fill: Callable[[Connection], None], mode: int) -> None:
+        """It is made under another name, so that a file at this one is never empty."""
+        path = Path(os.path.realpath(self.path))
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        try:
+            if path.exists():
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch(mode & 0o666 | 0o600, exist_ok=False)
+            with contextlib.closing(new := Sqlite(partial)), new.transaction(write=True) as tables:
+                for statement in schema.statements(schema.ALL_TABLES, _TYPES):
+                    tables.execute(statement)
+                tables.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                self.write_version(tables, schema.FORMAT_VERSION)
+                fill(tables)
+            _publish(partial, path)
+        except OSError as error:
+            raise StoreError(
+                f"{self.path}: {error.strerror}; {_REMEDIES['unable to open']}"
+            ) from error
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def mode(self) -> int:
+        return self.path.stat().st_mode
 
     def vector_index(self, table: str) -> MemoryIndex:
         return MemoryIndex(self, table, self.path.with_name(f"{self.path.name}.{table}.index"))
@@ -95,7 +118,8 @@ class Sqlite(ForkAware):
         return self.path.stat().st_size
 
     def faults(self) -> list[str]:
-        with self.transaction() as connection:
+        """On a connection of its own, so that this process's searches go on meanwhile."""
+        with contextlib.closing(own := Sqlite(self.path)), own.transaction() as connection:
             return [
                 line for (line,) in connection.execute("PRAGMA integrity_check") if line != "ok"
             ]
@@ -118,9 +142,42 @@ class Sqlite(ForkAware):
         self._connection = None
         self._lock.release()
 
+    def _begin(self, write: bool) -> sqlite3.Connection | None:
+        """The connection, with all the locks that it will need. None if others hold the file."""
+        if self._closed:
+            raise StoreError(f"{self.path} is closed; open a new Retriever on it")
+        self._check_same_file()
+        try:
+            connection = self._connection = self._connection or self._connect()
+            connection.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+            connection.execute("PRAGMA schema_version").fetchall()  # takes the read lock
+        except BaseException as error:
+            if self._connection:
+                self._connection.rollback()
+            if isinstance(error, sqlite3.OperationalError) and "locked" in str(error):
+                return None
+            raise
+        return connection
+
+    def _check_same_file(self) -> None:
+        """SQLite would go on with a file that was deleted or replaced, which nobody else sees."""
+        try:
+            now = self.path.stat()
+        except OSError:
+            now = None
+        self._file = self._file or now
+        if self._file and not (now and os.path.samestat(now, self._file)):
+            raise StoreError(
+                f"{self.path} was replaced or deleted while it was open; open a new Retriever on it"
+            )
+
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            f"{self.path.as_uri()}?mode=rw",  # it falls back to reading, and never creates
+            timeout=_ATTEMPT_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
         )
         try:
             # The rollback journal, not WAL: the store stays one file that can be copied, and
@@ -139,7 +196,10 @@ class Sqlite(ForkAware):
             " FROM pragma_application_id, pragma_user_version"
         )
         if application == version == tables == 0:
-            return None
+            raise StoreError(
+                f"{self.path} is empty, so it was cut short or is not a store; restore a backup, "
+                "or delete it to start a new store"
+            )
         if application != APPLICATION_ID:
             raise self._no_store()
         return version
@@ -159,14 +219,28 @@ class _Connection:
         sql = sql.replace("IN ?", "IN (SELECT value FROM json_each(?))")
         return self._connection.execute(sql, [_to_parameter(value) for value in values]).fetchall()
 
+    def rows(self, select: str, *values: Any) -> np.ndarray:
+        query = f"WITH found (number) AS ({select}) SELECT group_concat(number) FROM found"
+        return np.fromstring(self.execute(query, *values)[0][0] or "", np.int64, sep=",")
+
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._connection.executemany(sql, rows)
 
     def has_table(self, name: str) -> bool:
         return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
-    def add_table(self, name: str, columns: str) -> None:
-        self.execute(schema.create_table(name, columns, **_TYPES))
+    def add_tables(self, tables: Mapping[str, str]) -> None:
+        for statement in schema.statements(tables.values(), _TYPES):
+            self.execute(statement)
+
+
+def _publish(source: Path, target: Path) -> None:
+    """Give `source` the name `target`, unless another process has just taken that."""
+    try:
+        os.link(source, target)
+    except OSError:
+        if not target.exists():  # FAT has no hard links
+            source.rename(target)
 
 
 def _to_parameter(value: object) -> object:

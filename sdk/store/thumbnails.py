@@ -1,6 +1,6 @@
 """The table of thumbnails, and the cursor of their backfill.
 
-A store of format 1 has no such table: reads then find nothing, and writes store nothing.
+A store of format 1 has no such table: reads then find nothing.
 """
 
 from __future__ import annotations
@@ -16,26 +16,19 @@ _CURSOR = "thumbnail backfill"
 _MISSING = "NOT EXISTS (SELECT 1 FROM thumbnails WHERE thumbnails.row = images.row)"
 
 
-def add_table(connection: Connection) -> None:
-    connection.add_table(schema.THUMBNAILS, schema.THUMBNAIL_COLUMNS)
-    schedule_backfill(connection)
-
-
 def read(connection: Connection, rows: Iterable[int]) -> dict[int, bytes]:
     """The thumbnails that exist and are intact."""
     return {row: jpeg for row, jpeg in _checked(connection, rows).items() if jpeg is not None}
 
 
-def damaged(connection: Connection, ids: Iterable[str]) -> list[str]:
-    """The `ids` whose thumbnails fail their checksum."""
-    query = "SELECT row FROM images WHERE id = ?"
-    id_of = {row: id_ for id_ in ids for (row,) in connection.execute(query, schema.as_key(id_))}
-    return [id_of[row] for row, jpeg in _checked(connection, id_of).items() if jpeg is None]
+def damaged(connection: Connection, rows: Iterable[int]) -> list[int]:
+    """The `rows` whose thumbnails fail their checksum."""
+    return [row for row, jpeg in _checked(connection, rows).items() if jpeg is None]
 
 
 def write(connection: Connection, jpegs: Mapping[int, bytes]) -> None:
     """Store each, unless its row was removed or already has one."""
-    if jpegs and connection.has_table(schema.THUMBNAILS):
+    if jpegs:
         insert = "INSERT INTO thumbnails SELECT row, ?, ? FROM images WHERE row = ?"
         values = [(zlib.crc32(jpeg), jpeg, row) for row, jpeg in jpegs.items()]
         connection.execute_many(f"{insert} ON CONFLICT DO NOTHING", values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -79,6 +79,10 @@ class WordIndex:
         new = [row for row in rows if row not in known.bags]
         bags = known.bags | dict(connection.execute("SELECT * FROM bags WHERE row IN ?", new))
         numbers = [number for (number,) in connection.execute("SELECT segment FROM segments")]
+        if rows == list(known.bags) and set(numbers) == set(known.segments):
+            same = replace(known, commit=latest)  # as after a change of metadata
+            vars(same)["_unsealed"] = known._unsealed
+            return same
         query = "SELECT segment, images, counts FROM segments WHERE segment IN ?"
         found = connection.execute(query, [n for n in numbers if n not in known.segments])
         segments = {n: known.segments[n] for n in numbers if n in known.segments} | {

@@ -37,8 +37,8 @@ def test_a_command_exports_a_missing_default_by_itself(bundle, photos, tmp_path,
 def test_search_gives_a_table_or_json(catalogue, photos):
     query = photos / "coffee.png"
     header, first, _ = embedx("search", catalogue, query, "-k", 2).stdout.splitlines()
-    assert header.split() == ["score", "verified", "inliers", "id"]
-    assert first.split()[1::2] == ["yes", str(query)]
+    assert header.split() == ["score", "verified", "inliers", "id", "name", "shelf"]
+    assert first.split()[1::2] == ["yes", f".../{photos.name}/coffee.png", "0"]
     hits = json.loads(embedx("search", catalogue, query, "--where", "shelf=1", "--json").stdout)
     assert [hit["metadata"]["shelf"] for hit in hits] == [1, 1]
     assert "no image has this" in embedx("search", catalogue, query, "--where", "Shelf=1").stderr
@@ -54,7 +54,6 @@ def test_users_text_stays_text_in_the_page(tiny_default, photos, tmp_path):
     embedx("search", tmp_path / "s.db", query, "--html", tmp_path / "hits.html")
     page = (tmp_path / "hits.html").read_text()
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page
-    assert "its file cannot be read now" in page
 
 
 def test_a_mistyped_command_loses_nothing(catalogue, photos, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -111,3 +112,15 @@ def test_a_killed_export_leaves_no_half_bundle(no_gpu, source, calibration, tmp_
         embedx("export", source.path, "--out", out, "--precision", "int8")
         assert "int8" in Bundle(out).manifest.graphs["net"].variants
     assert not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    "change", [{"format": 2}, {"fingerprint": "0" * 64}], ids=["newer", "damaged"]
+)
+def test_a_bundle_that_cannot_be_read_is_not_overwritten(tmp_path, change):
+    source, out = tiny_bundle(tmp_path / "source").path, tiny_bundle(tmp_path / "out").path
+    changed = json.dumps(json.loads((out / "manifest.json").read_text()) | change)
+    (out / "manifest.json").write_text(changed)
+    assert "--replace" in embedx("export", source, "--out", out, status=1).stderr
+    assert (out / "manifest.json").read_text() == changed
+    embedx("export", source, "--out", out, "--replace")

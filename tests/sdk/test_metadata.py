@@ -1,6 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from sdk.store.metadata import attributes, to_filter, to_json
+from sdk.store.derived import metadata_rows
+from sdk.store.filters import to_filter
+from sdk.store.metadata import ordered_value, to_json
 
 
 @pytest.mark.parametrize(
@@ -13,5 +17,15 @@ from sdk.store.metadata import attributes, to_filter, to_json
     ],
 )
 def test_a_filter_matches_text_that_looks_the_same(stored, asked, found):
-    ((token,),) = to_filter({asked: asked})
-    assert (token in attributes(to_json("id", {stored: stored}))) == found
+    (token,) = to_filter({asked: asked})[0].tokens
+    assert (token in metadata_rows(to_json("id", {stored: stored}))["attributes"]) == found
+
+
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(2**80), 2**80)
+
+
+@given(NUMBERS, NUMBERS, st.integers(-2, 2))
+def test_numbers_are_indexed_in_their_order(first, second, step):
+    for other in (second, first + step):
+        assert (ordered_value(first) < ordered_value(other)) == (first < other)
+        assert (ordered_value(first) == ordered_value(other)) == (first == other)

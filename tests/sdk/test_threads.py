@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from sdk import BackendError, BundleError
+from sdk import BackendError, BundleError, Retriever
+from sdk._util import blas
 from sdk._util import threads as parallel
+from sdk._util.threads import Pool
 from sdk.backends.batching import DynamicBatcher
 from sdk.backends.onnx_runtime import OnnxRuntime
 from sdk.backends.select import Request, open_backend
-from tests.helpers import tiny_bundle, tiny_graph, tiny_images, tiny_network
+from tests.helpers import python, sample, tiny_bundle, tiny_graph, tiny_images, tiny_network
 
 
 @pytest.mark.parametrize("fails_once", [False, True])
@@ -55,49 +57,95 @@ def test_a_call_keeps_to_its_own_thread_while_the_other_cores_are_taken(bundle_s
     alone = backend.run(inputs)["vector"]
     assert len(reads) == 1
     with parallel.busy_thread():
-        for outputs in parallel.ordered_map(backend.run, [inputs] * 3, 2):
+        for outputs in Pool(2).ordered_map(backend.run, [inputs] * 3):
             assert np.allclose(outputs["vector"], alone, atol=1e-6)
     options = backend._session(cores_are_busy=True).get_session_options()
     assert (len(reads), options.intra_op_num_threads) == (2, threads) and not parallel._working
 
 
-def test_one_call_after_another_gets_the_same_threads_and_a_nested_one_others():
-    def thread():
-        with parallel.workers(3) as pool:
-            return pool, pool.submit(threading.current_thread).result()
+def test_nested_work_stays_within_the_budget_and_a_closed_pool_takes_none():
+    pool, threads = Pool(2), set()
 
-    pools, threads = zip(*(thread() for _ in range(20)), strict=True)
-    assert len(set(pools)) == 1 and len(set(threads)) <= 3
-    with parallel.workers(3) as outer:
-        assert outer.submit(thread).result()[0] is not outer
+    def part():
+        threads.add(threading.current_thread())
 
+    def call():
+        return pool.each(lambda x: pool.both(part, lambda: x)[1], range(5))
 
-def test_leaving_drops_what_has_not_begun_and_waits_for_the_rest():
-    began, dropped = threading.Event(), threading.Event()
-    with parallel.workers(1) as pool:
-        running = pool.submit(lambda: began.set() or dropped.wait(10))
-        waiting = pool.submit(print)
-        waiting.add_done_callback(lambda _: dropped.set())
-        began.wait()
-    assert waiting.cancelled() and running.done() and running.result()
+    futures = [pool.submit(call) for _ in range(20)]
+    assert [future.result() for future in futures] == [list(range(5))] * 20 and len(threads) <= 2
+    pool.close()
+    assert not any(thread.is_alive() for thread in threads)
+    with pytest.raises(BackendError, match="closed"):
+        pool.run(print)
 
 
-def test_blas_has_one_thread_while_ours_work_and_its_own_count_afterwards(monkeypatch):
-    def count(_=None):
-        (numpys,) = [x for x in threadpoolctl.threadpool_info() if "numpy" in x["filepath"]]
-        return numpys["num_threads"]
+def test_callers_are_served_in_order():
+    pool, began = Pool(1), []
+    for future in [pool.submit(began.append, number) for number in range(50)]:
+        future.result()
+    assert began == list(range(50))
 
-    monkeypatch.setattr(parallel, "_blas", parallel._Blas())
+
+def test_a_failure_in_shared_work_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        Pool(2).each(lambda x: 1 / x, [1, 2, 0, 3])
+
+
+def test_a_retriever_keeps_to_its_threads_under_many_callers_and_leaves_none(tiny, tmp_path):
+    def workers():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("embedx")}
+
+    before, queries = workers(), [sample("coffee.png")] * 16
+    with Retriever(tmp_path / "s.db", tiny, threads=2) as retriever:
+        retriever.add({"cup": queries[0]})
+        with ThreadPoolExecutor(16) as callers:
+            assert all(hits[0].verified for hits in callers.map(retriever.search, queries))
+        assert len(workers() - before) == 2
+    assert not workers() - before
+
+
+def blas_threads():
+    (numpys,) = [x for x in threadpoolctl.threadpool_info() if "numpy" in x["filepath"]]
+    return numpys["num_threads"]
+
+
+def test_blas_has_one_thread_while_ours_work_whoever_begins_and_ends():
     with threadpoolctl.threadpool_limits(2, "blas"):
-        with parallel.workers(2):
-            assert list(parallel.ordered_map(count, [0], 2)) == [1] == [count()]
-        assert count() == 2
+        assert Pool(2).run(blas_threads) == 1 and blas_threads() == 2
+        (held := blas.blas.on_one_thread()).__enter__()
+        assert blas_threads() == 1
+        (last := threading.Thread(target=held.__exit__, args=(None,) * 3)).start()
+        last.join()
+        assert blas_threads() == 2
 
 
-def test_an_applications_openmp_threads_are_left_alone(monkeypatch):
-    monkeypatch.setattr(parallel, "_blas", parallel._Blas())
-    with threadpoolctl.threadpool_limits(2, "openmp"), parallel.workers(2):
+def test_an_applications_openmp_threads_are_left_alone():
+    with threadpoolctl.threadpool_limits(2, "openmp"), blas._Blas().on_one_thread():
         assert faiss.omp_get_max_threads() == 2
+
+
+FORKS = """
+import os, signal, sys, threading, time, sdk
+from tests.helpers import sample
+signal.alarm(100)
+image, retriever = sample("coffee.png", 120), sdk.Retriever(*sys.argv[1:])
+retriever.add({"a": image})
+def loop():
+    while True: retriever.search(image)
+for _ in range(2): threading.Thread(target=loop, daemon=True).start()
+for number in range(40):
+    time.sleep(0.01)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(number % 10 == 0 and not retriever.search(image)[0].verified)
+    assert os.waitpid(child, 0)[1] == 0
+os._exit(0)
+"""
+
+
+def test_forks_beside_searching_threads_hang_neither_parent_nor_child(tiny, tmp_path):
+    python("-c", FORKS, tmp_path / "s.db", tiny)
 
 
 def test_an_int8_vector_does_not_depend_on_its_batch_mates(tmp_path):

@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from sdk.store import inverted
-from sdk.store.upkeep import faults
+from sdk.store.checking import faults
 from tests.store.made_up import KIND, by_words, contents, features, open_store, write
 
 

@@ -9,8 +9,8 @@ from sdk._util.arrays import unit_rows
 from sdk.features.codecs import SiftCodec
 from sdk.store.base import ModelRecord, Origin, StoredFeatures, Write
 from sdk.store.copying import image_pages
-from sdk.store.metadata import to_filter
-from sdk.store.schema import VECTORS
+from sdk.store.filters import to_filter
+from sdk.store.schema import NEW_IN_FORMAT_2, VECTORS
 from sdk.store.store import Store
 
 MODEL = ModelRecord("test", 1, "f" * 64, "nowhere", "rootsift")
@@ -22,6 +22,15 @@ def open_store(location):
     store.model() or store.create(MODEL)
     store.migrate()
     return store
+
+
+def to_format_1(location):
+    """Format 1 is format 2 less some tables. tests/fixtures has files that the release wrote."""
+    with Store(location) as store, store.database.transaction(write=True) as connection:
+        for table in NEW_IN_FORMAT_2:
+            connection.execute(f"DROP TABLE {table}")
+        store.database.write_version(connection, 1)
+    return location
 
 
 @functools.cache

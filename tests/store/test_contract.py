@@ -14,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 from sdk import Retriever, StoreError
 from sdk.store import inverted, memory_index, postgres, reader, words
 from sdk.store.asmk import selectivity
+from sdk.store.checking import faults
 from sdk.store.schema import TEXT_VECTORS
-from sdk.store.upkeep import faults
 from tests.helpers import python, sample
 from tests.store.made_up import (
     KIND,
@@ -27,6 +27,8 @@ from tests.store.made_up import (
     shortlist,
     write,
 )
+
+pytestmark = pytest.mark.contract
 
 IDS = st.sampled_from([*"abcdefghijkl", "'); DROP TABLE images; --", "caf\udce9", "猫 ?%s\0"])
 SHOPS = st.sampled_from(["north", "south", 1, True, None, "\0" + "long " * 2000])

@@ -12,7 +12,7 @@ from sdk.preprocess.thumbnails import encode_thumbnail
 from sdk.retrieval import upgrading
 from sdk.store.store import Store
 from tests.helpers import embedx, python, sample
-from tests.store.made_up import open_store, thumbnail, thumbnails, write
+from tests.store.made_up import open_store, thumbnail, thumbnails, to_format_1, write
 
 NAMES = ["astronaut.png", "camera.png", "chelsea.png", "coffee.png"]
 
@@ -26,13 +26,9 @@ def folder(tmp_path):
 
 
 def fill_format_1(location, tiny, folder):
-    """Format 1 is format 2 less one table. tests/fixtures has files that the release wrote."""
     with Retriever(location, tiny) as retriever:
         retriever.add([folder, ("sku", sample("rocket.jpg", 160))])
-    with Store(location) as store, store.database.transaction(write=True) as connection:
-        connection.execute("DROP TABLE thumbnails")
-        store.database.write_version(connection, 1)
-    return location
+    return to_format_1(location)
 
 
 @pytest.fixture

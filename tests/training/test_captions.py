@@ -69,8 +69,7 @@ def test_a_split_is_a_name_or_a_list_of_images(tmp_path):
         ("image,caption\nz.jpg,a dog", "'z.jpg', which matches no file"),
         ("image,caption,class\na.jpg,one,x\na.jpg,two,y", "in 'x' and 'y'"),
         ("a.jpg,a dog", "no header"),
-        ("image,caption\na.jpg,café".encode("cp1252"), "not UTF-8"),
-        ("image,caption\na.jpg,dog".encode("utf-16-le"), "not UTF-8"),
+        (bytes(range(256)), "not text"),
     ],
 )
 def test_an_ambiguous_table_names_the_cause(tmp_path, content, cause):

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +91,10 @@ class ImageFinder:
         ending = _folded("/" + name.replace("\\", "/").removeprefix("./"))
         named = self._by_name.get(_folded(path.name), [])
         found = [other for other in named if _folded(other).endswith(ending)]
+        # A path on another machine matches by as much of its end as any file has.
+        while not found and PureWindowsPath(name).anchor and ending.count("/") > 1:
+            ending = ending[ending.index("/", 1) :]
+            found = [other for other in named if _folded(other).endswith(ending)]
         if len(found) != 1:
             fault = f"{len(found)} files" if found else "no file"
             raise InputError(

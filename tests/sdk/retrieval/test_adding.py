@@ -122,7 +122,7 @@ def test_decoded_images_are_freed_while_more_stream_through(tiny, tmp_path, monk
     decoded, alive = [], []
 
     def watched(*arguments, **options):
-        photo = load_image(*arguments)
+        photo = load_image(*arguments, **options)
         decoded.append(weakref.ref(photo.pixels))
         alive.append(sum(pixels() is not None for pixels in decoded))
         return photo

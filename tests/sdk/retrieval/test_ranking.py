@@ -13,10 +13,12 @@ from sdk.features.extractors import QueryFeatures
 from sdk.features.graphs import FeatureGraphs
 from sdk.features.local import LocalFeatures
 from sdk.features.sift import Sift
+from sdk.matching.alignment import Picture
 from sdk.matching.matchers import MatcherParts, SiftMatcher
 from sdk.matching.verdict import AppearanceCheck
 from sdk.preprocess.images import load_photo
-from sdk.retrieval.ranking import SHORTLIST_SIZE, rank, score_words
+from sdk.retrieval.grouping import best_hits
+from sdk.retrieval.ranking import SHORTLIST_SIZE, Query, rank, score_words
 from sdk.store.base import Origin, StoredFeatures, Write
 from tests.helpers import sample
 from tests.store.made_up import open_store
@@ -66,8 +68,11 @@ def search(tmp_path):
         def search(*images, k=10, verify=True):
             store.write(images)
             query = QueryFeatures(AXES[0], views, score_words(store, [], views))
-            found = rank(store, MODEL, photo, query, k, [], verify=verify)
-            return {hit.record.id: hit for hit in found}
+            picture = Picture(
+                np.asarray(photo.pixels), photo.pixels.size, views[0].features.positions
+            )
+            found = rank(store, MODEL, Query(query, picture), [], verify=verify)
+            return {hit.record.id: hit for hit in best_hits(found, k, None)}
 
         yield search
 
