@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 .PHONY: demo test test-quick lint setup
 
-demo: setup
+demo: .venv/demo-installed
 	$(BIN)/embedx demo
 
 test: setup
@@ -20,6 +20,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 setup: $(INSTALLED)
+
+.venv/demo-installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[cpu]'
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

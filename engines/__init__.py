@@ -12,6 +12,7 @@ from sdk.bundle.manifest import revision_name
 from sdk.errors import InputError
 
 _FOLDER = Path(__file__).parent
+GRAPHS = _FOLDER / "graphs"  # each revision's, without its weights
 APPEARANCE_WEIGHTS = _FOLDER / "appearance.safetensors"  # of the check that all models share
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +13,8 @@ from sdk.errors import InputError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+SIGLIP_TABLE = "text_model.embeddings.token_embedding.weight"
+_FILES = (".safetensors", ".onnx")
 
 
 @dataclass(frozen=True)
@@ -50,30 +55,73 @@ BACKBONES = {
 }
 
 
-def read_backbone(name: str, expected_sha256: str | None = None) -> bytes:
-    """The safetensors file of a pinned backbone, or the one at the path `name`."""
-    pinned = BACKBONES.get(name)
-    path = _download(pinned, "model.safetensors") if pinned else Path(name)
-    if not path.is_file():
-        raise InputError(
-            f"the backbone {name!r} is no file; give a safetensors file's path, "
-            f"or one of {', '.join(BACKBONES)}"
+def is_hub_model(name: str) -> bool:
+    """Whether `name` is a Hugging Face or timm model's folder, or its name on the hub."""
+    if Path(name).exists():
+        return Path(name, "config.json").is_file()
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not name.endswith(_FILES)
+
+
+def hub_folder(name: str) -> Path:
+    """With its configs and safetensors, and none of its code or pickles."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = ["config.json", "preprocessor_config.json", "model*.safetensors*"]
+        folder = Path(
+            name if Path(name).is_dir() else snapshot_download(name, allow_patterns=patterns)
         )
-    if pinned:
-        return _checked(path, pinned.sha256, "delete it to download it again")
-    return _checked(path, expected_sha256, "restore the file trained with")
+    except Exception as error:  # the hub passes on whatever its HTTP client raises
+        raise InputError(
+            f"{name!r} is no path here, and cannot be downloaded from huggingface.co ({error}); "
+            "check the name, or pass the model's folder"
+        ) from error
+    if not any(folder.glob("model*.safetensors")):
+        raise InputError(f"{name} has no model.safetensors; save its weights as safetensors")
+    return folder
 
 
-def read_tokenizer(name: str) -> bytes:
+def read_backbone(name: str, expected_sha256: str | None = None) -> bytes:
+    """The safetensors of a pinned backbone, of a model on the hub, or at the path `name`."""
+    if pinned := BACKBONES.get(name):
+        return _checked(_download(pinned, "model.safetensors"), pinned.sha256)
+    paths = (
+        sorted(hub_folder(name).glob("model*.safetensors")) if is_hub_model(name) else [Path(name)]
+    )
+    if not paths[0].is_file():
+        raise InputError(
+            f"the backbone {name!r} is no file; give a safetensors file's path, a model's name on "
+            f"the hub, or one of {', '.join(BACKBONES)}"
+        )
+    data = b"".join(path.read_bytes() for path in paths)
+    if expected_sha256 not in (None, sha256(data)):
+        raise InputError(
+            f"{name} does not have the SHA-256 {expected_sha256}; restore the file trained with"
+        )
+    return data
+
+
+def siglip_tokenizer(name: str, length: int) -> str:
+    """The published tokenizer, set to lower-case and truncate as in the model's training."""
     pinned = BACKBONES[name]
-    path = _download(pinned, "tokenizer.json")
-    return _checked(path, pinned.tokenizer_sha256, "delete it to download it again")
+    settings = json.loads(_checked(_download(pinned, "tokenizer.json"), pinned.tokenizer_sha256))
+    steps = [{"type": "Lowercase"}, settings["normalizer"]]
+    settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    settings["truncation"] = {"max_length": length, "strategy": "LongestFirst", "stride": 0}
+    settings["padding"]["strategy"] = {"Fixed": length}
+    return json.dumps(settings, ensure_ascii=False)
 
 
-def _checked(path: Path, expected: str | None, remedy: str) -> bytes:
-    data = path.read_bytes()
-    if expected not in (None, sha256(data)):
-        raise InputError(f"{path} does not have the SHA-256 {expected}; {remedy}")
+def _checked(path: Path, expected: str) -> bytes:
+    """A wrong download is deleted, so that the next attempt fetches it again."""
+    if sha256(data := path.read_bytes()) != expected:
+        with contextlib.suppress(OSError):
+            path.resolve().unlink()
+            path.unlink(missing_ok=True)
+        raise InputError(
+            f"the download of {path} does not have the SHA-256 {expected}; repeat the command, "
+            "and if that fails too, check any proxy or mirror"
+        )
     return data
 
 
@@ -88,6 +136,6 @@ def _download(backbone: Backbone, file: str) -> Path:
         return Path(hf_hub_download(*where, revision=backbone.revision))
     except Exception as error:  # the hub passes on whatever its HTTP client raises
         raise InputError(
-            f"cannot download {backbone.repository} from huggingface.co ({error}); "
-            "export on a machine with a network, and copy the bundle here"
+            f"cannot download {backbone.repository} from huggingface.co ({error}); repeat the "
+            "command, or export on a machine with a network and copy the bundle here"
         ) from error

@@ -44,6 +44,12 @@ class Draft(Bundle):
         self._new[name] = data
         self.manifest.files[name] = sha256(data)
 
+    def keep_only(self, graph: str, variants: list[str]) -> None:
+        listed = self.manifest.graphs[graph].variants
+        for variant in set(listed) - set(variants):
+            del listed[variant], self.manifest.files[graph_file(graph, variant)]
+            self._new.pop(graph_file(graph, variant), None)
+
     def read(self, name: str) -> bytes:
         return self._base.read(name) if self._base and name not in self._new else self._new[name]
 

@@ -10,16 +10,16 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import skimage
 
 from engines import APPEARANCE_WEIGHTS, RECIPES
 from export.draft import Draft, npz
 from export.from_torch import describe, run, to_onnx
-from export.networks import MAX_BATCH, Network
-from export.samples import sample_path
+from export.networks import Network
 from export.variants import Variants
 from sdk._util.arrays import Arrays, padded
 from sdk.bundle.layout import codebook_file, reference_file
-from sdk.bundle.manifest import Manifest
+from sdk.bundle.manifest import MAX_BATCH, Manifest
 from sdk.bundle.reader import Bundle
 from sdk.bundle.settings import ImageSettings
 from sdk.features.codebook import Codebook
@@ -53,7 +53,10 @@ _LARGE_BATCH = 4  # a scale space or a table of cosines takes much memory
 
 
 def networks(codebook: Codebook) -> dict[str, Network]:
-    photos, found = [load_photo(sample_path(name), max_side=640) for name in _PHOTOS], {}
+    photos, found = (
+        [load_photo(Path(skimage.__path__[0], "data", name), max_side=640) for name in _PHOTOS],
+        {},
+    )
     for height, width, count in CANVASES:
         canvas = Canvas(f"{SIFT_PREFIX}{width}x{height}", height, width)
         found[canvas.graph] = Network(

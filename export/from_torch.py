@@ -16,13 +16,11 @@ from torch import nn
 
 from export.draft import Draft, npz
 from export.networks import Network, fill
-from export.passes.graphs import Rewrite
+from export.passes.graphs import OPSET, Rewrite
 from export.sources import Source
 from sdk._util.arrays import Arrays
 from sdk.bundle.layout import reference_file
 from sdk.bundle.manifest import Graph, Tensor
-
-OPSET = 18  # LayerNorm is one operator from 17, and TensorRT 10.3 reads up to 20
 
 
 def new_bundle(source: Source) -> tuple[Draft, Iterator[tuple[str, ModelProto]]]:
@@ -38,7 +36,7 @@ def new_bundle(source: Source) -> tuple[Draft, Iterator[tuple[str, ModelProto]]]
 
 
 def describe(network: Network, outputs: Arrays) -> Graph:
-    tensors = _tensors(network.inputs), _tensors(outputs)
+    tensors = Tensor.describe(network.inputs), Tensor.describe(outputs)
     return Graph(*tensors, network.located_by, network.max_batch, tolerance=network.tolerance)
 
 
@@ -81,10 +79,6 @@ def to_onnx(network: nn.Module, inputs: Arrays, outputs: list[str]) -> ModelProt
         copy = graph.keep(node, {0: cast_of[node.input[0]]} if is_size else None)
         copy.ClearField("metadata_props")  # stack traces, with the paths of this machine
     return graph.finish()
-
-
-def _tensors(arrays: Arrays) -> dict[str, Tensor]:
-    return {name: Tensor(array.dtype.name, array.shape[1:]) for name, array in arrays.items()}
 
 
 @contextlib.contextmanager

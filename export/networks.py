@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from engines.backbones import read_backbone
+from engines.backbones import is_hub_model, read_backbone
 from export.draft import Draft, npy, npz
 from export.joint import JointExtraction
 from export.samples import GATE_TEXTS, gate_images, sample_texts
@@ -29,7 +29,7 @@ from sdk.bundle.layout import (
     VERIFICATION_GRAPH,
     codebook_file,
 )
-from sdk.bundle.manifest import Graph, Manifest
+from sdk.bundle.manifest import MAX_BATCH, Graph, Manifest
 from sdk.bundle.settings import (
     EmbeddingSettings,
     HeatmapConfig,
@@ -49,8 +49,6 @@ from training.semantic.model import Semantic
 from training.siamese import config as siamese_config
 from training.siamese.model import Siamese
 from training.state import load_trained_state
-
-MAX_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,9 @@ def fill(source: Source) -> tuple[Draft, Networks]:
     task, prepare = _PAPERS[source.checkpoint.notes["paper"]]
     identity = source.name, source.revision, task, source.fingerprint, source.licence
     draft = Draft(Manifest(*identity, settings=ImageSettings(), graphs={}, files={}))
-    networks = prepare(source, draft)
+    networks, config = prepare(source, draft), source.checkpoint.notes["config"]["model"]
+    if is_hub_model(config.get("backbone") or config["tower"]):
+        _set_settings(draft, replace(draft.manifest.settings, foreign=True))
     for network in networks.values():
         network.module.eval().requires_grad_(False)
     return draft, networks

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
+from export.destination import existing_bundle
 from export.draft import Draft, exclusive
 from export.errors import ExportError
+from export.foreign.source import ForeignSource
 from export.sources import Source
+from export.templates import find_template
 from export.tensorrt.engine import Built, Target, build_engine
-from export.variants import Say, Variants
+from export.variants import Say, Variants, is_outdated
 from sdk.backends import driver
-from sdk.bundle.layout import MANIFEST, are_bundle_files
-from sdk.bundle.manifest import NewerBundleError
+from sdk.bundle.installed import installed_path
+from sdk.bundle.layout import precision_of
 from sdk.bundle.reader import Bundle
-from sdk.errors import BackendError, BundleError
+from sdk.errors import BackendError, InputError
 from sdk.features.graphs import feature_bundle, needs_feature_graphs
+
+AnySource = Source | ForeignSource | Bundle
+_NEXT_WIDER = {"int8": "fp16", "fp16": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,12 @@ class Options:
     precision: str | None = None  # None: every precision that may be the fastest on this machine
     calibration: Path | None = None
     gpu: int = 0
-    replace: bool = False  # may another model's bundle be overwritten?
+    replace: bool = False  # make the bundle afresh, even over another model's
+    only: Literal["cpu", "gpu"] | None = None  # keep only the graphs that such a device runs
+
+    def __post_init__(self) -> None:
+        if self.only not in (None, "cpu", "gpu"):
+            raise InputError(f"only={self.only!r}: pass 'cpu', 'gpu' or None")
 
 
 @dataclass
@@ -34,105 +46,112 @@ class Exported:
     refused: list[str] = field(default_factory=list)  # why variants tried by default were refused
 
 
-def export(source: Source | Bundle, out: Path, options: Options, say: Say) -> Exported:
+def default_folder(source: AnySource) -> Path:
+    if isinstance(source, Bundle):
+        return source.path
+    return installed_path(source.name, source.revision)
+
+
+def export(source: AnySource, out: Path, options: Options, say: Say) -> Exported:
     """Export `source` to the bundle `out`, and build its engines if there is a GPU.
 
     If the graph for an explicitly requested precision is refused, raises `ExportError` and leaves
-    `out` unchanged.
+    `out` unchanged. A user's own network falls back to a precision that passes instead.
     """
     out = out.expanduser().absolute()
-    target, no_engine = None, None
+    if options.only and isinstance(source, Bundle) and source.path == out:
+        raise ExportError(f"--only would delete graphs of {out}; name a new folder with --out")
+    target, no_engine = None, "--only cpu was given" if options.only == "cpu" else None
     try:
-        target = Target.find(options.gpu)
+        target = None if no_engine else Target.find(options.gpu)
     except BackendError as error:
         no_engine = str(error)
-    precisions = [options.precision] if options.precision else _gpu_precisions(target, options.gpu)
+    precisions = [options.precision] if options.precision else _gpu_precisions(target, options)
 
     with exclusive(out):
-        draft, is_new = _draft(source, out, options, say)
-        refused = []
-        for graph, spec in draft.manifest.graphs.items():
-            variants = Variants(draft, graph, options.calibration, say)
-            # Add the CPU graph whatever was requested, so that the fallback is always fast.
-            wants_cpu = is_new or options.calibration or options.precision in (None, "int8")
-            for variant in [*precisions, "int8-cpu"] if wants_cpu else precisions:
-                recalibrate = options.calibration and variant.startswith("int8")
-                if variant in spec.variants and not recalibrate:
-                    continue
-                try:
-                    variants.add(variant)
-                except ExportError as error:
-                    if variant == options.precision:
-                        raise
-                    refused.append(str(error))
+        draft, refused, precisions = _draft(source, out, precisions, options, say)
         result = Exported(draft.publish(out), no_engine=no_engine, refused=refused)
         if target is not None:
             _add_engines(result, precisions, target, options, say)
     return result
 
 
-def _gpu_precisions(target: Target | None, gpu: int) -> list[str]:
+def _gpu_precisions(target: Target | None, options: Options) -> list[str]:
     if target is not None:
         return ["fp16", "int8"]
+    if options.only:
+        return ["fp16"] if options.only == "gpu" else []
     try:
-        driver.find_gpu(gpu)
+        driver.find_gpu(options.gpu)
     except BackendError:
         return []
     return ["fp16"]  # onnxruntime's CUDA provider uses tensor cores only with this graph
 
 
-def _draft(source: Source | Bundle, out: Path, options: Options, say: Say) -> tuple[Draft, bool]:
-    """The bundle to extend, and whether it has just been made."""
-    identity = source.manifest if isinstance(source, Bundle) else source
-    existing = None
-    try:
-        existing = Bundle(out)
-    except BundleError as error:
-        manifest = (out / MANIFEST).read_bytes() if (out / MANIFEST).is_file() else b""
-        is_this_model = identity.fingerprint.encode() in manifest
-        if (
-            manifest
-            and not options.replace
-            and (isinstance(error, NewerBundleError) or not is_this_model)
-        ):
-            raise ExportError(f"{error}. To overwrite it, pass --replace") from error
-    if existing is not None and existing.manifest.fingerprint != identity.fingerprint:
-        if not options.replace:
-            raise ExportError(
-                f"{out} holds another model, {existing.manifest.name}, which stores may need; "
-                "choose another --out, or pass --replace"
-            )
-    elif existing is not None and _is_intact(existing):
-        return Draft(existing.manifest, existing), False
-    if existing is None and out.exists() and not _is_overwritable(out):
-        raise ExportError(f"{out} exists and is not a bundle; choose a new or empty folder")
-
-    if isinstance(source, Bundle):
+def _draft(
+    source: AnySource, out: Path, precisions: list[str], options: Options, say: Say
+) -> tuple[Draft, list[str], list[str]]:
+    """The finished draft, why variants were refused, and the precisions to build engines in."""
+    existing = existing_bundle(source, out, options.replace)
+    earlier = None if options.replace else existing
+    template = find_template(source) if isinstance(source, Source) else None
+    is_new = False
+    if earlier and not options.only and (isinstance(source, Bundle) or not is_outdated(earlier)):
+        draft = Draft(earlier.manifest, earlier)
+    elif isinstance(source, Bundle):
         source.check()
-        return Draft(source.manifest, source), False
-    from export.from_torch import new_bundle
+        draft = Draft(source.manifest, source)
+    else:
+        is_new = True
+        if template is not None:
+            say(f"{source.name}: binding its weights")
+            draft, graphs = template.new_bundle()
+        elif isinstance(source, ForeignSource):
+            draft, graphs = source.new_bundle(say)
+        else:
+            from export.from_torch import new_bundle
 
-    say(f"{source.name}: converting from PyTorch")
-    draft, graphs = new_bundle(source)
-    for graph, model in graphs:
-        Variants(draft, graph, None, say).validate_and_add("fp32", model)
-    return draft, True
+            say(f"{source.name}: converting from PyTorch")
+            draft, graphs = new_bundle(source)
+        for graph, model in graphs:
+            Variants(draft, graph, None, say).validate_and_add("fp32", model)
+
+    wanted = list(precisions)
+    if options.only == "cpu":
+        wanted = ["int8-cpu" if options.precision in (None, "int8") else str(options.precision)]
+    elif not options.only and (
+        is_new or options.calibration or options.precision in (None, "int8")
+    ):
+        wanted.append("int8-cpu")  # whatever was requested, so that the fallback is always fast
+    refused: list[str] = []
+    for graph in draft.manifest.graphs:
+        decided = template.contents[graph].int8 if template else None
+        variants = Variants(draft, graph, options.calibration, say, decided)
+        inherited = variants.inherit(earlier) if is_new and earlier and not options.only else []
+        made = [_add(variants, v, options, refused) for v in dict.fromkeys(wanted + inherited)]
+        if options.only:
+            draft.keep_only(graph, [variant for variant in made if variant] or ["fp32"])
+        if options.precision and made[0]:
+            precisions = list(dict.fromkeys([*precisions, precision_of(made[0])]))
+    return draft, refused, precisions
 
 
-def _is_intact(bundle: Bundle) -> bool:
+def _add(variants: Variants, variant: str, options: Options, refused: list[str]) -> str | None:
+    """Returns the variant that serves for this one, if any does."""
     try:
-        bundle.check()
-    except BundleError:
-        return False
-    return True
-
-
-def _is_overwritable(folder: Path) -> bool:
-    """Whether `folder` is empty or holds only leftover bundle files."""
-    if not folder.is_dir():
-        return False
-    names = {path.name for path in folder.glob("[!.]*")}
-    return not names or are_bundle_files(names)
+        variants.ensure(variant)
+    except ExportError as error:
+        requested = options.precision is not None and (
+            variant == options.precision or (options.only == "cpu")
+        )
+        if requested and not variants.is_foreign:
+            raise
+        if not requested or not (wider := _NEXT_WIDER.get(precision_of(variant))):
+            refused.append(str(error))
+            return None
+        refused.append(f"{error}. Falling back to {wider}")
+        return _add(variants, wider, replace(options, precision=wider), refused)
+    return variant
 
 
 def _add_engines(
@@ -143,7 +162,7 @@ def _add_engines(
             try:
                 result.engines.append(_validated_engine(result, graph, precision, target, say))
             except ExportError as error:
-                if options.precision:
+                if options.precision and not result.bundle.manifest.settings.foreign:
                     raise
                 result.refused.append(str(error))
     if not result.engines:
@@ -166,18 +185,24 @@ def _add_feature_engines(result: Exported, target: Target, say: Say) -> None:
 def _validated_engine(
     result: Exported, graph: str, precision: str, target: Target, say: Say
 ) -> Built:
-    """Build an engine. If it is refused, retry once with the sensitive layers in FP32."""
-    faults = []
-    for variant in [precision] if precision == "fp32" else [precision, f"{precision}-safe"]:
-        if variant != precision:
-            draft = Draft(result.bundle.manifest, result.bundle)
-            Variants(draft, graph, None, say).add(variant)
-            result.bundle = draft.publish(result.bundle.path)
-        say(f"{result.bundle.manifest.name}: building the {variant} engine on {target.gpu.name}")
+    """Build an engine. If it is refused, retry with the sensitive layers in FP32.
+
+    The last try has a fixed batch of 1, since TensorRT 10.3 miscompiles some dynamic transformers.
+    """
+    spec, faults = result.bundle.manifest.graphs[graph], []
+    variants = [precision] if precision == "fp32" else [precision, f"{precision}-safe"]
+    tries = [(variant, spec.max_batch) for variant in variants]
+    for variant, batch in dict.fromkeys([*tries, (precision, 1)]):
         try:
-            return build_engine(result.bundle, graph, variant, target)
-        except BackendError as error:
-            faults.append(f"{variant}: {error}")
+            if variant != precision:
+                draft = Draft(result.bundle.manifest, result.bundle)
+                Variants(draft, graph, None, say).add(variant)
+                result.bundle = draft.publish(result.bundle.path)
+            name = result.bundle.manifest.name
+            say(f"{name}: building the {variant} engine on {target.gpu.name}")
+            return build_engine(result.bundle, graph, variant, target, batch)
+        except (BackendError, ExportError) as error:
+            faults.append(f"{variant}{' at batch 1' * (batch < spec.max_batch)}: {error}")
             say(faults[-1])
     raise ExportError(
         f"the {precision} engine is refused ({'; '.join(faults)}); "

@@ -1,8 +1,7 @@
-"""Inputs for calibration, the gate and the demo. The photos come with scikit-image."""
+"""Inputs for calibration, the gate and the demo."""
 
 from __future__ import annotations
 
-import importlib.util
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from export.errors import ExportError
 from sdk._util.arrays import Arrays
 from sdk._util.files import image_files
 from sdk.bundle.manifest import Graph
@@ -21,26 +19,8 @@ from sdk.features.inputs import TextInputs, image_batch, load_image
 from sdk.preprocess.images import load_photo
 from sdk.preprocess.sources import ImageSource
 
-GATE = (
-    "astronaut.png",
-    "chelsea.png",
-    "rocket.jpg",
-    "coins.png",
-    "brick.png",
-    "retina.jpg",
-    "page.png",
-    "gravel.png",
-)
-CALIBRATION = (
-    "motorcycle_left.png",
-    "coffee.png",
-    "camera.png",
-    "ihc.png",
-    "text.png",
-    "grass.png",
-    "hubble_deep_field.jpg",
-    "clock_motion.png",
-)
+GATE = ("astronaut", "cat", "coins", "bricks", "retina", "gravel", "cell", "text")
+CALIBRATION = ("rocket", "coffee", "camera", "tissue", "grass", "galaxies", "clock", "horse")
 MAX_CALIBRATION_PHOTOS = 64
 
 _GATE_GLYPHS = "Ag3k&?Rx"
@@ -79,12 +59,7 @@ CALIBRATION_TEXTS = (
 
 
 def sample_path(name: str) -> Path:
-    package = importlib.util.find_spec("skimage")
-    if package is None or package.origin is None:
-        raise ExportError(
-            "the sample photos come with scikit-image; run `pip install scikit-image`"
-        )
-    return Path(package.origin).parent / "data" / name
+    return Path(__file__).with_name("photos") / f"{name}.jpg"
 
 
 def gate_images(settings: ImageSettings) -> Arrays:

@@ -18,7 +18,6 @@ from PIL import Image
 from embedx.cli import main
 from export.draft import Draft, npz
 from export.quantisation.sensitivity import run_on_cpu
-from export.samples import sample_path
 from export.tensorrt.builder import build_plan
 from export.variants import Variants
 from sdk.bundle.layout import codebook_file, graph_file, reference_file
@@ -35,6 +34,11 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"needs the {name} data set in ../shared/data")
     return path
+
+
+def sample_path(name):
+    """One of scikit-image's photos."""
+    return Path(pytest.importorskip("skimage").__path__[0], "data", name)
 
 
 @functools.cache

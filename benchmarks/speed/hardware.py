@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,12 +52,16 @@ def watts() -> float | None:
     """Power draw: the input rail if there is one (Nano and NX), else the sum of all rails."""
     rails = {}
     for label in MONITORS.glob("*/hwmon/hwmon*/in[123]_label"):
-        with contextlib.suppress(OSError, ValueError):
+        try:
             millivolts, milliamps = (
                 int(label.with_name(f"{kind}{label.name[2]}_input").read_text())
                 for kind in ("in", "curr")
             )
             rails[label.read_text().strip()] = millivolts * milliamps / 1e6
+        except PermissionError:
+            warnings.warn(f"no watts: only root may read {label.parent}", stacklevel=1)
+        except (OSError, ValueError):
+            continue
     rails.pop("VDDQ_VDD2_1V8AO", None)  # an AGX Orin counts it in VIN_SYS_5V0 too
     return rails.get("VDD_IN", sum(rails.values())) if rails else None
 

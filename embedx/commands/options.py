@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -99,8 +98,7 @@ class Runtime:
         except NotExportedError as error:
             if error.name not in SHIPPED:
                 raise
-            importlib.import_module("torch")  # fail before announcing the export
-            say(f"{error.name} is not exported yet; this is done once, and takes a few minutes")
+            say(f"{error.name} is not exported yet; this is done once")
             _export_shipped(error.name, self.precision, self.device)
         return attempt()
 
@@ -109,14 +107,11 @@ def _export_shipped(name: str, precision: str | None, device: str | None) -> Non
     from export import pipeline
     from export.sources import Source
     from sdk.backends.select import Request
-    from sdk.bundle.installed import installed_path
 
     source = Source.shipped(name)
     options = pipeline.Options(precision, gpu=Request(device=device).gpu_index)
     with running_clock() as tell:
-        result = pipeline.export(
-            source, installed_path(source.name, source.revision), options, tell
-        )
+        result = pipeline.export(source, pipeline.default_folder(source), options, tell)
     for line in summary(result):
         say(line)
 

@@ -67,6 +67,7 @@ def driver() -> Iterator[Finding]:
         gpus = [find_gpu()]
     except BackendError as error:
         remedy = "to use a GPU, install NVIDIA's driver, or start the container with --gpus all"
+        remedy += " (on a Jetson, --runtime nvidia)"
         yield _finding("driver", "absent", f"{error}; {remedy}")
         return
     yield _finding("driver", "ok", f"runs CUDA up to {gpus[0].cuda_version}")
@@ -80,7 +81,7 @@ def driver() -> Iterator[Finding]:
 
 def tensorrt() -> Iterator[Finding]:
     try:
-        trt = import_tensorrt()
+        trt = import_tensorrt(_gpu())
     except NotInstalledError as error:
         yield _finding("tensorrt", "absent", error)
         return

@@ -14,10 +14,10 @@ from embedx.output.terminal import printable, say
 _EXTRA_OF = {
     "torch": "export",
     "onnxscript": "export",
-    "huggingface_hub": "export",
     "matplotlib": "train",
     "optuna": "train",
-    "transformers": None,  # only to compare with
+    "transformers": "hub",
+    "timm": "hub",
 }
 
 

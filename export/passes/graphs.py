@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+OPSET = 18  # LayerNorm is one operator from 17, and TensorRT 10.3 reads up to 20
 MATMUL_OPS = ("Conv", "MatMul", "Gemm")
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 FP16_MAX = float(np.finfo(np.float16).max)

@@ -35,8 +35,18 @@ _MIN_LAYER_FRACTION = 2e-4  # of all multiply-adds
 
 
 @dataclass(frozen=True)
+class Decisions:
+    """The outcome of the search, which is slow. Applying it again is quick."""
+
+    alpha: float
+    layers: tuple[str, ...]  # the weights that are in INT8
+    skips: int  # the number of last blocks whose skip connections are too
+
+
+@dataclass(frozen=True)
 class Quantised:
     model: ModelProto
+    decisions: Decisions
     fraction: float  # of all multiply-adds, attention's included, that are in INT8
     float_layers: int
 
@@ -45,7 +55,14 @@ def run_on_cpu(model: ModelProto, graph: Graph, inputs: Arrays) -> Arrays:
     return OnnxRuntime(model.SerializeToString, graph, thread_budget()).run(inputs)
 
 
-def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bool) -> Quantised:
+def to_int8(
+    model: ModelProto,
+    graph: Graph,
+    calibration: Arrays,
+    *,
+    for_cpu: bool,
+    decided: Decisions | None = None,
+) -> Quantised:
     """Apply SmoothQuant, then keep in float the layers most sensitive per multiply-add."""
     # The CPU's scales are dynamic, and its skip connections stay in float.
     model, readers = (model, set()) if for_cpu else equalise_streams(model, calibration)
@@ -61,6 +78,15 @@ def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bo
         and fractions[weight] >= _MIN_LAYER_FRACTION
     ]
     measured = layer_channels(model, calibration)
+
+    def result(quantised: ModelProto, decisions: Decisions) -> Quantised:
+        fraction = sum(fractions[weight] for weight in decisions.layers)
+        return Quantised(quantised, decisions, fraction, len(groups) - len(decisions.layers))
+
+    if decided:
+        balanced = smooth(model, measured, decided.alpha, leave=readers)
+        model = quantise(*balanced, decided.layers, for_cpu=for_cpu, stream_readers=readers)
+        return result(_skip_quantiser(model, calibration)[1](decided.skips), decided)
     trial = {name: x[:: -(-len(x) // _TRIAL_ITEMS)] for name, x in calibration.items()}
     expected = run_on_cpu(model, graph, trial)
 
@@ -74,7 +100,8 @@ def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bo
         return error(quantise(*trying, candidates, for_cpu=for_cpu, stream_readers=readers))
 
     errors = {alpha: error_with(alpha) for alpha in _SMOOTHQUANT_ALPHAS}
-    smoothed, channels = smooth(model, measured, min(errors, key=errors.__getitem__), leave=readers)
+    alpha = min(errors, key=errors.__getitem__)
+    smoothed, channels = smooth(model, measured, alpha, leave=readers)
 
     def with_int8(weights: Collection[str]) -> ModelProto:
         return quantise(smoothed, channels, weights, for_cpu=for_cpu, stream_readers=readers)
@@ -93,32 +120,29 @@ def to_int8(model: ModelProto, graph: Graph, calibration: Arrays, *, for_cpu: bo
             key=lambda count: error(with_int8(candidates[:count])) > _ERROR_BUDGET,
         )
         candidates = candidates[: min_count + extra]
-    fraction = sum(fractions[weight] for weight in candidates)
-    quantised = _with_int8_skips(with_int8(candidates), calibration, error)
-    return Quantised(quantised, fraction, len(groups) - len(candidates))
+    blocks, with_skips = _skip_quantiser(with_int8(candidates), calibration)
+    skips = bisect.bisect_left(
+        range(1, blocks + 1), True, key=lambda n: error(with_skips(n)) > _ERROR_BUDGET_WITH_SKIPS
+    )
+    return result(with_skips(skips), Decisions(alpha, tuple(candidates), skips))
 
 
-def _with_int8_skips(
-    model: ModelProto, calibration: Arrays, error: Callable[[ModelProto], float]
-) -> ModelProto:
-    """Quantise skip connections from the last block backwards, within the error budget.
+def _skip_quantiser(
+    model: ModelProto, calibration: Arrays
+) -> tuple[int, Callable[[int], ModelProto]]:
+    """The number of residual blocks, and a function that quantises the skips of the last so many.
 
     The blocks must be consecutive, since INT8 is passed on only between neighbours.
     """
     if not (skips := find_skips(model)):
-        return model
+        return 0, lambda _: model
     peaks = tensor_peaks(model, calibration, only=[skip.tensor for skip in skips])
     blocks = list(dict.fromkeys(skip.block for skip in skips))[::-1]
 
     def with_last(count: int) -> ModelProto:
         return quantise_skips(model, [s for s in skips if s.block in blocks[:count]], peaks)
 
-    counts = range(1, len(blocks) + 1)
-    return with_last(
-        bisect.bisect_left(
-            counts, True, key=lambda n: error(with_last(n)) > _ERROR_BUDGET_WITH_SKIPS
-        )
-    )
+    return len(blocks), with_last
 
 
 def _layer_sensitivity(

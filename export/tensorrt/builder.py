@@ -30,7 +30,13 @@ def batch_profiles(graph: Graph) -> list[tuple[int, int, int]]:
 
 
 def build_plan(
-    trt: Any, model: bytes, graph: Graph, workspace: int, timing_cache: Path | None = None
+    trt: Any,
+    model: bytes,
+    graph: Graph,
+    workspace: int,
+    timing_cache: Path | None = None,
+    *,
+    for_this_gpu: bool = False,
 ) -> bytes:
     """Build a serialised engine. Unless a driver was found, `trt` must be tensorrt-rtx."""
     logger = logger_for(trt)
@@ -56,6 +62,10 @@ def build_plan(
             raise failure(trt, f"take the batch sizes {sizes}")
     if trt.__name__ == "tensorrt_rtx":  # it does no kernel timing
         timing_cache = None
+        if for_this_gpu:  # its default targets leave out Turing
+            config.num_compute_capabilities = 1
+            if not config.set_compute_capability(trt.ComputeCapability.CURRENT, 0):
+                raise failure(trt, "build for this GPU")
     cache = _attach_timing_cache(config, timing_cache) if timing_cache else None
 
     with tqdm(desc="building", unit=" steps", leave=False, disable=None) as bar:

@@ -6,7 +6,7 @@ import contextlib
 import statistics
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Target:
     def find(cls, index: int) -> Target:
         """Raises `BackendError`, saying why, where no engine can be built and validated."""
         gpu = driver.find_gpu(index)
-        trt = import_tensorrt()
+        trt = import_tensorrt(gpu)
         open_device(index).close()
         return cls(gpu, trt)
 
@@ -50,13 +50,16 @@ class Built:
     milliseconds: float
 
 
-def build_engine(bundle: Bundle, graph: str, variant: str, target: Target) -> Built:
+def build_engine(
+    bundle: Bundle, graph: str, variant: str, target: Target, max_batch: int | None = None
+) -> Built:
     """Build, validate and save an engine.
 
     A graph with auxiliary outputs gets a second, lean plan without them. Both plans must pass.
     """
-    spec = bundle.manifest.graphs[graph]
     key = EngineKey.here(bundle, graph, variant, target.trt, target.gpu)
+    key = replace(key, max_batch=max_batch or key.max_batch)
+    spec = replace(bundle.manifest.graphs[graph], max_batch=key.max_batch)
     plan, milliseconds = _validated_plan(bundle, key, target, lean=False)
     lean_plan = _validated_plan(bundle, key, target, lean=True)[0] if has_lean_twin(spec) else None
     last = len(batch_profiles(spec)) - 1
@@ -69,13 +72,15 @@ def _validated_plan(
 ) -> tuple[bytes, float]:
     """Return a plan that passed the accuracy gate, and its latency in ms at batch size 1."""
     spec, model = bundle.manifest.graphs[key.graph], bundle.read(graph_file(key.graph, key.variant))
+    spec = replace(spec, max_batch=key.max_batch)
     if lean:
         spec = lean_graph(spec)
         model = specialise(model, spec.outputs)
     cache = home() / "timing" / f"{sha256(f'{key.tensorrt} {key.gpu}'.encode())[:16]}.cache"
     with contextlib.closing(open_device(target.gpu.index)) as device, device.current():
         try:
-            plan = build_plan(target.trt, model, spec, workspace_for(target.gpu.memory), cache)
+            workspace = workspace_for(target.gpu.memory)
+            plan = build_plan(target.trt, model, spec, workspace, cache, for_this_gpu=True)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # frees the builder while its context lives
             raise

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+import platform
+import sys
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,8 @@ from sdk.backends.base import count_items, empty_outputs
 from sdk.bundle.manifest import Graph
 from sdk.errors import BackendError, BundleError
 
+CPUS = Path("/sys/devices/system/cpu")
+_TAKES_OFFLINE_CORES = (1, 32)
 CUDA_PROVIDER = "CUDAExecutionProvider"
 DETAILS_SWITCH = "with_details"  # optional input of CPU graphs: False skips the auxiliary outputs
 BOTH_INSTALLED = (
@@ -29,6 +34,8 @@ BOTH_INSTALLED = (
 def import_onnxruntime() -> Any:
     # Its wheels report usage to Microsoft, from threads that also crash a forked child at exit.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if "onnxruntime" not in sys.modules:
+        refuse_offline_cores()
     try:
         import onnxruntime
     except ImportError as error:
@@ -37,6 +44,21 @@ def import_onnxruntime() -> Any:
             "run `pip install onnxruntime`, or `pip install onnxruntime-gpu` for CUDA"
         ) from error
     return onnxruntime
+
+
+def refuse_offline_cores() -> None:
+    """On ARM, an older onnxruntime aborts the process if a power mode has turned cores off."""
+    if platform.machine() != "aarch64" or not (CPUS / "online").exists():
+        return
+    online, present = ((CPUS / name).read_text().strip() for name in ("online", "present"))
+    for package in installed_packages() if online != present else []:
+        version = importlib.metadata.version(package)
+        if tuple(map(int, version.split(".")[:2])) < _TAKES_OFFLINE_CORES:
+            raise BackendError(
+                f"{package} {version} aborts while cores are offline (only {online} of {present} "
+                "are on); choose a power mode with all cores, as `sudo nvpmodel -m 0` does, or "
+                "serve from TensorRT engines"
+            )
 
 
 def installed_packages() -> list[str]:

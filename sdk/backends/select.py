@@ -156,6 +156,9 @@ class _Selector:
         chosen = self._tensorrt(gpu) if self.request.backend != "onnxruntime" else None
         if chosen is None and self.request.backend != "tensorrt":
             chosen = self._onnxruntime(_CUDA_VARIANTS, gpu.index)
+        if chosen is None:
+            unused = f"{gpu.name} is not used (pass device='cpu' if that is meant)"
+            self.user_warnings = [unused, *dict.fromkeys(self.reasons)]
         return chosen
 
     def _tensorrt(self, gpu: driver.Gpu) -> tuple[Backend, BackendInfo] | None:
@@ -164,7 +167,7 @@ class _Selector:
             e for e in engine_files(self.bundle, self.graph) if wanted in (None, e.precision)
         ]
         try:
-            trt = import_tensorrt()
+            trt = import_tensorrt(gpu)
         except BackendError as error:
             self._reject(str(error), warn=bool(engines))
             return None

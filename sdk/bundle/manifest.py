@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from sdk._util.arrays import Arrays
 from sdk._util.files import sha256
 from sdk.bundle.layout import MANIFEST
 from sdk.bundle.settings import SETTINGS_OF_TASK, ImageSettings
 from sdk.errors import BundleError
 
 FORMAT_VERSION = 1
+MAX_BATCH = 8  # of a network's graph
 
 Settings = TypeVar("Settings", bound=ImageSettings)
 
@@ -27,6 +29,10 @@ class NewerBundleError(BundleError):
 class Tensor:
     dtype: str
     shape: tuple[int, ...]  # without the batch axis
+
+    @classmethod
+    def describe(cls, batches: Arrays) -> dict[str, Tensor]:
+        return {name: cls(array.dtype.name, array.shape[1:]) for name, array in batches.items()}
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,17 @@ class Manifest:
     @classmethod
     def read(cls, path: Path) -> Manifest:
         try:
-            content = json.loads(path.read_bytes())
+            return cls.parse(path.read_bytes(), path)
+        except OSError as error:
+            raise BundleError(
+                f"{path.parent} is not a bundle ({MANIFEST}: {error.strerror}); "
+                "pass a folder that `embedx export` wrote"
+            ) from error
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path) -> Manifest:
+        try:
+            content = json.loads(data)
             if content["format"] > FORMAT_VERSION:
                 raise NewerBundleError(
                     f"{path.parent} is a bundle of format {content['format']}, and this embedx "
@@ -82,11 +98,6 @@ class Manifest:
             kind = SETTINGS_OF_TASK.get(content["task"], ImageSettings)
             settings = msgspec.convert(content["settings"], kind)
             return replace(msgspec.convert(content, cls), settings=settings)
-        except OSError as error:
-            raise BundleError(
-                f"{path.parent} is not a bundle ({MANIFEST}: {error.strerror}); "
-                "pass a folder that `embedx export` wrote"
-            ) from error
         except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
             raise BundleError(
                 f"{path} is damaged ({error}); copy or export the bundle again"

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 from sdk.bundle.layout import EMBEDDING, RETRIEVAL, VERIFICATION
 
 LocalFeatureName = Literal["rootsift", "delg", "delg-binary"]
+Resample = Literal["bicubic", "bilinear", "lanczos", "nearest"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,10 @@ class ImageSettings:
 
     image_side: int = 224  # side of the network's square input
     working_side: int = 640  # the longer side that a photo is first reduced to
-    resample: Literal["bicubic", "bilinear"] = "bicubic"
+    resample: Resample = "bicubic"
+    # If not 0, the shorter side is resized to this, and the middle is cropped. Else it is squashed.
+    crop_from: int = 0
+    foreign: bool = False  # a user's own network, which may not suit TensorRT or INT8
     drawings: bool = False  # the input is a line drawing, redrawn with a fixed stroke width
     # False for models without local features: a photo is then decoded only as large as the network
     # needs.

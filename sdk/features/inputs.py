@@ -44,7 +44,9 @@ def image_batch(settings: ImageSettings, photos: Sequence[Photo]) -> np.ndarray:
     side = settings.image_side
     if settings.drawings:
         return np.stack([reduced(np.asarray(photo.pixels), side) for photo in photos])
-    return np.stack([photo.resize_square(side, settings.resample) for photo in photos])
+    return np.stack(
+        [photo.resize_square(side, settings.resample, settings.crop_from) for photo in photos]
+    )
 
 
 class TextInputs:

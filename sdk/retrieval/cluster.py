@@ -68,6 +68,8 @@ def cluster_workers(
                 ) from error
             cleanup.callback(ray.shutdown)
         threads, gpus, workers = _resources(request)
+        if request.backend == "tensorrt" and not gpus:
+            raise BackendError("backend='tensorrt' needs a GPU, and Ray counts none in the cluster")
         # Ray shows a task only its own GPU, so the caller's GPU number does not apply.
         device = "cuda" if request.device not in (None, "cpu") else None if gpus else "cpu"
         request = replace(request, threads=threads, device=device)

@@ -8,6 +8,7 @@ from sdk.backends.select import Request, open_backend
 from sdk.bundle.layout import RETRIEVAL_GRAPH
 from sdk.bundle.reader import Bundle
 from sdk.bundle.settings import RetrievalSettings
+from sdk.errors import InputError
 from sdk.features.codebook import Codebook, Quantiser
 from sdk.features.extractors import ExtractorParts
 from sdk.features.graphs import FeatureGraphs
@@ -24,6 +25,13 @@ class RetrievalModel:
             bundle.manifest.settings_as(RetrievalSettings),
             FEATURE_TYPES[local_features],
         )
+        if (
+            kind.from_network
+            and "descriptors" not in bundle.manifest.graphs[RETRIEVAL_GRAPH].outputs
+        ):
+            raise InputError(
+                f"{bundle.manifest.name} has no {local_features} features; use rootsift"
+            )
         self.codec = kind.codec
         self.codebook = codebook = Codebook.read(bundle, kind.codebook)
         self._network, self.backend = open_backend(

@@ -1,11 +1,9 @@
 """Tiny bundles, and what serves them."""
 
 import contextlib
-import importlib.util
 import warnings
 
 import numpy as np
-import pytest
 
 from export.draft import Draft, npz
 from export.quantisation.sensitivity import run_on_cpu
@@ -18,11 +16,6 @@ from sdk.bundle.settings import ImageSettings
 from tests.helpers import embedx, onnx_model
 
 ROW = Tensor("float32", (4,))
-
-
-def needs_samples():
-    if not importlib.util.find_spec("skimage"):
-        pytest.skip("needs scikit-image, for its sample photos")
 
 
 def build(folder, *options, precision="fp16", status=0):

@@ -33,6 +33,8 @@ def patch_downloads(patch, folder):
 
     patch.setattr(backbones, "_download", find)
     patch.setattr(backbones, "_checked", read)
+    # A template's reference outputs are those of the real weights.
+    patch.setattr("export.pipeline.find_template", lambda _: None)
 
 
 def _cached(backbone, file):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import signal
 import sys
@@ -14,7 +15,7 @@ from PIL import Image
 from export.tensorrt.builder import MAX_WORKSPACE
 from sdk import BackendError
 from sdk.backends import onnx_runtime
-from tests.gpu.helpers import build, chosen, needs_samples
+from tests.gpu.helpers import build, chosen
 from tests.helpers import embedx, tiny_bundle, tiny_images
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +24,6 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def folder(trt, tmp_path, monkeypatch):
     monkeypatch.setenv("EMBEDX_HOME", str(tmp_path / "home"))
-    needs_samples()
     return tiny_bundle(tmp_path / "bundle", "int8-cpu").path
 
 
@@ -76,7 +76,50 @@ def test_a_wrong_engine_is_retried_with_more_in_fp32(folder, trt, precision, fir
     assert chosen(folder)[0].name == "tensorrt"
 
 
-def test_an_engine_that_is_wrong_twice_is_refused_with_its_figures(folder, trt):
+def test_the_last_try_has_a_fixed_batch_of_one(folder, trt):
+    """TensorRT#4419: a transformer that is wrong only with dynamic shapes."""
+    trt.spoil = lambda model: wrong(model) if len(trt.builds) < 3 else model
+    build(folder)
+    (record,) = folder.glob("engines/*.json")
+    assert json.loads(record.read_text())["key"]["max_batch"] == 1
+    info, warned = chosen(folder)
+    assert (info.name, warned) == ("tensorrt", [])
+
+
+def test_one_orin_is_told_from_another(folder, counter, monkeypatch):
+    build(folder)
+    monkeypatch.setenv("STANDIN_MULTIPROCESSORS", "4")
+    info, (warning,) = chosen(folder)
+    assert info.name == "onnxruntime" and "with 4 multiprocessors" in warning
+    build(folder)
+    assert chosen(folder)[0].name == "tensorrt" and len(list(folder.glob("engines/*.engine"))) == 2
+
+
+def test_an_engine_of_the_first_release_still_serves(folder):
+    build(folder)
+    (record,) = folder.glob("engines/*.json")
+    record.write_text(re.sub(r" with \d+ multiprocessors", "", record.read_text()))
+    assert chosen(folder)[0].name == "tensorrt"
+
+
+def test_a_driver_for_cuda_12_is_told_of_the_tensorrt_that_fits(folder, trt, counter, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUDA", "12040")
+    monkeypatch.setattr(
+        "sdk.backends.tensorrt.library.distributions", lambda name: ["cu13" in name]
+    )
+    assert "pip install tensorrt-cu12 'cuda-bindings<13'" in build(folder).stdout
+    assert not trt.builds
+
+
+def test_a_fall_from_a_gpu_to_the_cpu_is_never_silent(folder, monkeypatch):
+    ort = onnx_runtime.import_onnxruntime()
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    info, (warning,) = chosen(folder)
+    assert info.device == "cpu" and "is not used" in warning and "embedx export" in warning
+    assert chosen(folder, device="cpu")[1] == []
+
+
+def test_an_engine_that_is_always_wrong_is_refused_with_its_figures(folder, trt):
     trt.spoil = wrong
     assert "mean cosine vector" in build(folder, status=1).stderr
     assert not list(folder.glob("engines/*"))

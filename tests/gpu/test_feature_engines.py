@@ -4,7 +4,7 @@ import pytest
 
 from sdk import Retriever
 from sdk.features.graphs import SIFT_PREFIX
-from tests.gpu.helpers import build, needs_samples
+from tests.gpu.helpers import build
 from tests.helpers import sample, tiny_retrieval_bundle
 
 pytestmark = pytest.mark.gpu
@@ -14,7 +14,6 @@ NAMES = ["astronaut.png", "coffee.png", "motorcycle_left.png"]
 
 @pytest.fixture
 def folder(trt, tmp_path, monkeypatch):
-    needs_samples()
     monkeypatch.setenv("EMBEDX_HOME", str(tmp_path / "home"))
     build(folder := tiny_retrieval_bundle(tmp_path / "bundle").path, precision="fp32")
     return folder

@@ -26,7 +26,7 @@ from sdk.bundle.reader import Bundle
 from sdk.features.codebook import Codebook
 from sdk.features.graphs import BUILTIN
 from sdk.retriever import DEFAULT_MODEL
-from tests.gpu.helpers import build, needs_samples
+from tests.gpu.helpers import build
 from tests.gpu.offline import patch_downloads
 from tests.helpers import embedx, sample
 
@@ -40,7 +40,6 @@ def needs_export(tmp_path_factory):
     def needs():
         for package in ("torch", "onnxscript"):
             pytest.importorskip(package)
-        needs_samples()
 
     with pytest.MonkeyPatch.context() as patch:
         patch_downloads(patch, tmp_path_factory.mktemp("backbones"))
@@ -115,8 +114,6 @@ def test_true_fp16_arithmetic_passes_the_gate(name, needs_export):
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_real_engine_builds_passes_the_gate_and_serves(name, precision, real_tensorrt, folder_of):
-    if precision == "int8":
-        needs_samples()
     build(folder_of(name), precision=precision)
     assert_serves(Bundle(folder_of(name)), Request("tensorrt", precision))
 
@@ -124,7 +121,6 @@ def test_a_real_engine_builds_passes_the_gate_and_serves(name, precision, real_t
 def test_a_store_filled_on_the_cpu_is_searched_on_the_gpu(
     request, real_tensorrt, folder_of, tmp_path
 ):
-    needs_samples()
     build(model := folder_of(DEFAULT_MODEL))
     with Retriever(tmp_path / "store.db", model, device="cpu") as on_cpu:
         on_cpu.add(request.getfixturevalue("photos"))

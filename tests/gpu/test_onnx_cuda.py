@@ -89,7 +89,6 @@ def test_a_twin_that_falls_to_the_cpu_says_so(folder, monkeypatch):
 
 
 def test_a_plain_export_gives_a_gpu_with_no_tensorrt_fp16(sessions, tmp_path):
-    pytest.importorskip("skimage")
     folder = tiny_bundle(tmp_path / "bundle").path
     (result,) = json.loads(embedx("export", folder, "--json").stdout)
     assert set(result["graphs"]["net"]) == {"fp32", "fp16", "int8-cpu"}

@@ -104,7 +104,10 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
 int cuGetErrorString(int, const char** text) { *text = "refused by the stand-in"; return OK; }
 int cuGetErrorName(int, const char** text) { *text = "STANDIN_ERROR"; return OK; }
 int cuInit(unsigned) { LOCKED; return getenv("STANDIN_NO_GPU") ? NO_DEVICE : (initialised = true, OK); }
-int cuDriverGetVersion(int* version) { *version = 13000; return OK; }
+static int setting(const char* name, int otherwise) {
+  return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+int cuDriverGetVersion(int* version) { *version = setting("STANDIN_CUDA", 13000); return OK; }
 int cuDeviceGetCount(int* count) { READY; *count = DEVICES; return OK; }
 int cuDeviceGet(int* device, int index) { READY; *device = index; return index < DEVICES ? OK : DEVICE; }
 int cuDeviceGetName(char* name, int size, int device) {
@@ -113,8 +116,8 @@ int cuDeviceGetName(char* name, int size, int device) {
   return OK;
 }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  *value = attribute == 75 ? 8 : 7;
-  return attribute == 75 || attribute == 76 ? OK : VALUE;
+  *value = attribute == 16 ? setting("STANDIN_MULTIPROCESSORS", 16) : attribute == 75 ? 8 : 7;
+  return attribute == 16 || attribute == 75 || attribute == 76 ? OK : VALUE;
 }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { *bytes = 8ull << 30; return OK; }
 

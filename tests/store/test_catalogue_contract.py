@@ -26,7 +26,9 @@ SCALARS = NUMBERS | TEXTS | st.sampled_from([True, None])
 METADATA = st.dictionaries(st.sampled_from("pq"), SCALARS | st.lists(SCALARS, max_size=2))
 ORDER = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 RANGES = st.one_of(
-    st.dictionaries(st.sampled_from([*ORDER, "ne"]), bounds, max_size=3).map(lambda drawn: drawn or {"ne": 0})
+    st.dictionaries(st.sampled_from([*ORDER, "ne"]), bounds, max_size=3).map(
+        lambda drawn: drawn or {"ne": 0}
+    )
     for bounds in (NUMBERS, TEXTS)
 )
 CHOICES = SCALARS | st.lists(SCALARS, max_size=3)

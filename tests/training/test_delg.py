@@ -11,6 +11,7 @@ from engines.backbones import read_backbone
 from sdk import InputError, Retriever
 from tests.helpers import embedx, sample
 from tests.training.conftest import resnet_weights
+from training.backbones.loading import build_backbone
 from training.backbones.resnet import generalised_mean
 from training.backbones.vit import Block, VisionTransformer
 from training.data.views import view_pair
@@ -104,6 +105,12 @@ def test_the_vit_is_transformers_dinov2():
     with torch.inference_mode():
         ours = VisionTransformer(weights, [112], (6,))(pixels)[1]
         assert torch.allclose(ours, transformers_dinov2()(pixels).pooler_output, atol=1e-3)
+
+
+def test_a_backbone_with_unknown_weights_is_refused():
+    weights = resnet_weights() | {"layer1.0.se.fc1.weight": torch.ones(4, 4, 1, 1)}
+    with pytest.raises(InputError, match=r"1 unknown weights, such as layer1\.0\.se"):
+        build_backbone("se-resnet", safetensors.torch.save(weights), [64])
 
 
 def test_a_backbone_that_is_none_is_refused():

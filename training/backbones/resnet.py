@@ -46,9 +46,6 @@ class Bottleneck(nn.Module):
 class ResNet(nn.Module):
     """Gives DELG its two inputs: the conv4 map, and the GeM of conv5."""
 
-    stride = 16
-    first_centre = 0.5  # padding centres cell i on pixel 16 i
-
     def __init__(self, weights: dict[str, Tensor]) -> None:
         """`weights` are named as in timm and torchvision."""
         super().__init__()
@@ -65,6 +62,10 @@ class ResNet(nn.Module):
 
     def last_stages(self, count: int) -> list[nn.Module]:
         return [self.stem, *self.stages][-count:]
+
+    def cell_centres(self, side: int) -> Tensor:
+        """Along a side of length 1. Padding centres cell i on pixel 16 i."""
+        return (torch.arange(-(-side // 16)) * 16 + 0.5) / side
 
     def feature_map(self, pixels: Tensor) -> Tensor:
         """(B, 3, S, S) -> conv5, (B, (S/32)^2, D)."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 
 import safetensors.torch
@@ -11,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engines.backbones import read_backbone, read_tokenizer
+from engines.backbones import SIGLIP_TABLE, read_backbone, siglip_tokenizer
 from sdk.bundle.settings import HeatmapConfig
 from training.backbones.vit import HEAD_WIDTH, Block, head_masks
 
 SIDE = 224
 LENGTH = 64  # it was trained on texts padded to this length, and pools the last position
-TABLE = "text_model.embeddings.token_embedding.weight"
+TABLE = SIGLIP_TABLE
 HEATMAP = HeatmapConfig(centre=0.5)
 _SMOOTHING = 0.8  # the heatmap blur's sigma, in patches
 _HEAD = "vision_model.head"
@@ -30,13 +29,7 @@ def read_weights(name: str) -> Weights:
 
 
 def tokenizer(name: str, length: int = LENGTH) -> str:
-    """The published tokenizer, set to lower-case and truncate as in the model's training."""
-    settings = json.loads(read_tokenizer(name))
-    steps = [{"type": "Lowercase"}, settings["normalizer"]]
-    settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    settings["truncation"] = {"max_length": length, "strategy": "LongestFirst", "stride": 0}
-    settings["padding"]["strategy"] = {"Fixed": length}
-    return json.dumps(settings, ensure_ascii=False)
+    return siglip_tokenizer(name, length)
 
 
 def _load(layer: nn.Module, weights: Weights, name: str) -> None:

@@ -60,9 +60,6 @@ class Block(nn.Module):
 class VisionTransformer(nn.Module):
     """Gives DELG its two inputs: a shallow map of patch tokens, and the class token."""
 
-    stride = PATCH
-    first_centre = PATCH / 2
-
     def __init__(self, weights: dict[str, Tensor], sizes: list[int], taps: tuple[int, ...]) -> None:
         """`weights` are named as in transformers' Dinov2Model; `taps` count blocks from 1."""
         super().__init__()
@@ -88,6 +85,10 @@ class VisionTransformer(nn.Module):
 
     def last_stages(self, count: int) -> list[nn.Module]:
         return [*self.blocks[-count:], self.norm]
+
+    def cell_centres(self, side: int) -> Tensor:
+        """Along a side of length 1."""
+        return (torch.arange(side // PATCH) * PATCH + PATCH / 2) / side
 
     def feature_map(self, pixels: Tensor) -> Tensor:
         """(B, 3, S, S) -> the last block's patch tokens, (B, (S/14)^2, C)."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -98,10 +97,7 @@ class Delg(nn.Module):
 
     def cell_centres(self, side: int) -> Tensor:
         """(N, 2): x and y of each cell of the shallow map, in the unit square."""
-        stride = self.backbone.stride
-        along = (
-            torch.arange(math.ceil(side / stride)) * stride + self.backbone.first_centre
-        ) / side
+        along = self.backbone.cell_centres(side)
         return torch.stack(torch.meshgrid(along, along, indexing="xy"), dim=-1).flatten(0, 1)
 
 

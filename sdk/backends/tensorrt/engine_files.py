@@ -44,7 +44,7 @@ class EngineKey:
             graph_sha256=bundle.manifest.files.get(graph_file(graph, variant), ""),
             max_batch=bundle.manifest.graphs[graph].max_batch,
             tensorrt=version_of(trt),
-            gpu=f"{gpu.name} (SM {gpu.capability})",
+            gpu=f"{gpu.name} (SM {gpu.capability}) with {gpu.multiprocessors} multiprocessors",
         )
 
     @property
@@ -75,12 +75,15 @@ class EngineFile:
         if self.key is None:
             return f"the record of {self.path.name} is missing or damaged"
         here = EngineKey.here(bundle, self.key.graph, self.key.variant, trt, gpu)
-        if (self.key.tensorrt, self.key.gpu) != (here.tensorrt, here.gpu):
+        # The first release's keys end before the count of multiprocessors.
+        if self.key.tensorrt != here.tensorrt or not here.gpu.startswith(self.key.gpu):
             return (
                 f"{self.path.name} is stale: built by {self.key.tensorrt} for {self.key.gpu}, "
                 f"and this is {here.tensorrt} on {here.gpu}"
             )
-        return None if self.key == here else f"{self.path.name} is stale: its graph has changed"
+        if self.key.graph_sha256 != here.graph_sha256 or self.key.max_batch > here.max_batch:
+            return f"{self.path.name} is stale: its graph has changed"
+        return None
 
     def read(self, *, lean: bool = False) -> bytes:
         path = self.lean_path if lean else self.path

@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import importlib
+from importlib.metadata import distributions
 from typing import Any
 
 from sdk._util.log import log
+from sdk.backends.driver import Gpu
 from sdk.errors import BackendError
 
 MIN_VERSION = (10, 3)
@@ -17,15 +19,19 @@ class NotInstalledError(BackendError):
     pass
 
 
-def import_tensorrt() -> Any:
-    """Import TensorRT, else tensorrt-rtx. Create no object from it until `find_gpu` succeeds."""
+def import_tensorrt(gpu: Gpu | None = None) -> Any:
+    """Import TensorRT, else tensorrt-rtx. Create no object from it unless a `gpu` was passed."""
     faults = []
     for package in ("tensorrt", "tensorrt_rtx"):
         try:
             trt = importlib.import_module(package)
         except (ImportError, OSError) as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == package):
-                faults.append(f"{package} cannot be imported ({error}); install it again")
+                lacks_dla = "libnvdla" in str(error)
+                remedy = (
+                    "run `apt install nvidia-l4t-dla-compiler`" if lacks_dla else "install it again"
+                )
+                faults.append(f"{package} cannot be imported ({error}); {remedy}")
             continue
         if package == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < MIN_VERSION:
             faults.append(
@@ -34,12 +40,33 @@ def import_tensorrt() -> Any:
                 "(on a Jetson, JetPack 6.1 or later)"
             )
             continue
+        if gpu and (fault := _driver_fault(package, gpu)):
+            faults.append(fault)
+            continue
         return trt
     if faults:
         raise BackendError("; ".join(faults))
     raise NotInstalledError(
-        "TensorRT is not installed; run `pip install tensorrt`, or on a Jetson make the "
-        "virtual environment with --system-site-packages"
+        "TensorRT is not installed; run `pip install tensorrt` (`tensorrt-cu12` for a driver "
+        "older than 580), or on a Jetson make the virtual environment with --system-site-packages"
+    )
+
+
+def _driver_fault(package: str, gpu: Gpu) -> str | None:
+    """A wheel for a newer CUDA than the driver's may crash when it makes its first object."""
+    driver = int(gpu.cuda_version.partition(".")[0])
+    wheels = [n for n in (12, 13, 14) if any(distributions(name=f"{package}_cu{n}_libs"))]
+    if not wheels or wheels[-1] <= driver:
+        return None
+    name = package.replace("_", "-")
+    wheel = f"{name}-cu{wheels[-1]}"
+    other = (
+        f", or run `pip uninstall {name} {wheel} {wheel}-libs {wheel}-bindings` and "
+        f"`pip install {name}-cu{driver} 'cuda-bindings<{driver + 1}'`"
+    )
+    return (
+        f"{name} is built for CUDA {wheels[-1]}, and the driver runs up to {gpu.cuda_version}; "
+        f"upgrade the driver{other if driver >= 12 else ''}"
     )
 
 

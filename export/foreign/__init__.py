@@ -1,0 +1,1 @@
+"""A user's own image model, from Hugging Face, timm or an ONNX file."""
