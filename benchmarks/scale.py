@@ -6,6 +6,7 @@ Each command fills its stores once, and measures again whenever it is repeated.
 from __future__ import annotations
 
 import itertools
+import json
 import multiprocessing
 import statistics
 import time
@@ -31,6 +32,7 @@ from sdk.features.codecs import SiftCodec
 from sdk.preprocess.images import load_photo
 from sdk.store.base import Write
 from sdk.store.copying import image_pages
+from sdk.store.schema import as_record
 from sdk.store.store import Store
 
 _BAG_OF = SiftCodec().bag
@@ -214,6 +216,54 @@ def adding(stores: tuple[Path, Path], real: tuple[Path, ...]) -> None:
         spent += [_seconds(partial(store.write, writes)) for store in opened]
     for size, seconds in zip(sizes, spent, strict=True):
         print(f"from {size} images: {1000 * seconds / _WINDOW:.2f} ms an image")
+
+
+@main.command()
+@click.argument("stores", type=_PATH, nargs=-1, required=True)
+@click.option("--queries", type=_PATH, required=True)
+def catalogue(stores: tuple[Path, ...], queries: Path) -> None:
+    """Time the catalogue's calls. The images of STORES are given metadata, and paths in /photos."""
+    photos = [Path(path).read_bytes() for path in image_files(queries)]
+    for path in stores:
+        _describe(path)
+        with Retriever(path) as retriever:
+            print(f"{len(retriever)} images")
+            _time_catalogue(retriever, photos)
+
+
+def _describe(path: Path) -> None:
+    with Store(path) as store, store.writing() as writer:
+        rows = writer.connection.execute("SELECT row, id, origin, metadata FROM images")
+        for page in chunked(rows, _WINDOW):
+            changes = {}
+            for row, *columns in page:
+                old = as_record(*columns)
+                metadata = json.dumps({"price": row % 1000 / 10, "sku": row // 4})
+                origin = replace(old.origin, path=f"/photos/{row}.jpg")
+                new = replace(old, id=f"/photos/{row}.jpg", origin=origin, metadata=metadata)
+                changes |= {row: (old, new)} if new != old else {}
+            writer.rewrite(changes)
+
+
+def _time_catalogue(retriever: Retriever, photos: list[bytes]) -> None:
+    ids, resident = [], []
+    for number, item in enumerate(retriever.items()):
+        if number % 97 == 0:
+            ids.append(item.id)
+            resident.append(psutil.Process().memory_info().rss / 1e6)
+    print(f"  items: memory goes from {resident[0]:.0f} to {resident[-1]:.0f} MB")
+    retriever.build_index()
+    calls: dict[str, Callable[[str, bytes], object]] = {
+        "get": lambda id_, _: retriever.get(id_),
+        "update": lambda id_, _: retriever.update(id_, {"seen": time.time()}),
+        "search": lambda _, photo: retriever.search(photo),
+        "with a range": lambda _, photo: retriever.search(photo, where={"price": {"lte": 50}}),
+        "with group_by": lambda _, photo: retriever.search(photo, group_by="sku"),
+    }
+    for name, call in calls.items():
+        pairs = zip(itertools.cycle(ids), photos)
+        print(f"  {name}: {1000 * np.median([_seconds(partial(call, *x)) for x in pairs]):.2f} ms")
+    print(f"  move of all: {_seconds(lambda: retriever.move('/photos', '/moved')):.1f} s")
 
 
 @main.command()

@@ -31,6 +31,7 @@ from sdk.bundle.layout import (
 )
 from sdk.bundle.manifest import MAX_BATCH, Graph, Manifest
 from sdk.bundle.settings import (
+    CosineCalibration,
     EmbeddingSettings,
     HeatmapConfig,
     ImageSettings,
@@ -97,6 +98,9 @@ def _delg(source: Source, draft: Draft) -> Networks:
         attention_threshold=model.get_buffer("attention_threshold").item(),
         local_features=config.local_features,
     )
+    if tuned := checkpoint.notes.get("tuned"):
+        calibration = CosineCalibration(**tuned["calibration"])
+        settings = replace(settings, evidence_weight=tuned["weight"], calibration=calibration)
     _set_settings(draft, settings)
     for name in sorted({kind.codebook for kind in FEATURE_TYPES.values()}):
         draft.put(codebook_file(name), npz(checkpoint.part(f"codebook.{name}")))

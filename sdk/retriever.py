@@ -127,7 +127,7 @@ class Retriever(Catalogue):
             if text and stored is None:
                 find_bundle(embedder.DEFAULT_MODEL if text is True else text, EMBEDDING)
 
-            self._model = RetrievalModel(bundle, wanted.local_features, request)
+            self._model = RetrievalModel.open(bundle, wanted.local_features, request)
             cleanup.callback(self._model.close)
             self.backend, self._pool = self._model.backend, Pool(threads)
             cleanup.callback(self._pool.close)

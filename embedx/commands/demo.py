@@ -17,7 +17,7 @@ from embedx.output.terminal import say
 @runtime_options
 @json_option
 def demo(html: Path | None, runtime: Runtime, as_json: bool) -> None:
-    """Export the default model, index sample photos, and find one of them in a scene."""
+    """Export the default model, index sample photos, and find one from a tilted part of it."""
     from PIL import Image
 
     from export.samples import CALIBRATION, GATE, sample_path
@@ -28,15 +28,9 @@ def demo(html: Path | None, runtime: Runtime, as_json: bool) -> None:
         runtime.retriever(Path(folder, "demo.db")) as retriever,
     ):
         report = add_with_progress(retriever, [sample_path(name) for name in (*GATE, *CALIBRATION)])
-        say(f"indexed {report.added} photos; searching with one of them, tilted and on a wall")
-        query = Path(folder, "astronaut-on-a-wall.jpg")
-        with (
-            Image.open(sample_path("astronaut")) as photo,
-            Image.open(sample_path("bricks")) as wall,
-        ):
-            poster = photo.convert("RGBA").resize((420, 380))
-            poster = poster.rotate(25, Image.Resampling.BICUBIC, expand=True)
-            scene = wall.convert("RGB").resize((720, 640))
-            scene.paste(poster, (110, 60), poster)
-            scene.save(query)
+        say(f"indexed {report.added} photos; searching with a part of one, tilted")
+        query = Path(folder, "tilted-astronaut.jpg")
+        with Image.open(sample_path("astronaut")) as photo:
+            part = photo.crop((0, 0, photo.width * 4 // 5, photo.height * 4 // 5))
+            part.rotate(25, Image.Resampling.BICUBIC, expand=True, fillcolor="grey").save(query)
         report_hits(retriever, query, retriever.search(query, k=3), html, as_json)

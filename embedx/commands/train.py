@@ -88,7 +88,7 @@ def siamese(as_json: bool, **options: Any) -> None:
 @click.option(
     "--model",
     "base",
-    type=click.Choice(["beans-small", "beans", "adamine"]),
+    type=click.Choice(["beans-small", "beans", "adamine-small", "adamine"]),
     default="beans-small",
     show_default=True,
     help="The base config.",
@@ -98,7 +98,7 @@ def semantic(as_json: bool, **options: Any) -> None:
     """Train a model for sdk.Embedder.
 
     CAPTIONS is a CSV file with the columns image, caption and perhaps class; COCO or Karpathy
-    JSON; a Flickr token file; or Recipe1M's folder.
+    JSON; a Flickr token file; Recipe1M's folder; or recipes as JSON lines.
     """
     from training.semantic.run import train_semantic
 
@@ -115,4 +115,8 @@ def _report(trained: Trained | None, as_json: bool) -> None:
         [name, f"{trained.first[name]:.4g}", f"{best:.4g}"] for name, best in trained.best.items()
     ]
     show_table(["validation", "first", "kept"], rows)
+    if (name := "search top-1") in trained.best:
+        before, after = trained.first[name], trained.best[name]
+        verdict = "" if after > before else "; training did not help, so keep the starting model"
+        show(f"held-out photos found first: {before:.1%} before, {after:.1%} after{verdict}")
     show(f"next: embedx export {shlex.quote(str(trained.checkpoint))} --out BUNDLE")

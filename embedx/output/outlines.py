@@ -26,9 +26,10 @@ def draw_outlines(picture: Image.Image, hits: Sequence[Hit], names: Sequence[str
         colour = _COLOURS[zlib.crc32(hit.id.encode(errors="replace")) % len(_COLOURS)]
         draw.line([*hit.outline, hit.outline[0]], colour, unit, "curve")
         label = printable(name if hit.track is None else f"{hit.track}: {name}")
-        x0, y0, x1, _ = hit.box
+        x0, _, x1, _ = hit.box
         font = ImageFont.load_default(np.clip(1.8 * (x1 - x0) / len(label), 9, 8 * unit))
-        place = max(x0, 0) + unit, max(y0, 0) + unit
+        x, y = min(hit.outline, key=sum)  # the corner at the top left, however it is turned
+        place = max(x, 0) + unit, max(y, 0) + unit
         draw.rectangle(draw.textbbox(place, label, font, stroke_width=2), "black")
         draw.text(place, label, colour, font)
     return picture

@@ -56,6 +56,7 @@ class RetrievalSettings(ImageSettings):
     local_features: LocalFeatureName  # the default for a new store
     semantic: SemanticPart | None = None
     calibration: CosineCalibration = CosineCalibration()
+    evidence_weight: float = 1.0  # of local features and appearance, against the cosine
 
     def part_from(self, fingerprint: str) -> SemanticPart | None:
         """The part of the global vector that holds this Embedder's image vector, if any does."""

@@ -22,6 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", 
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 # Peak bytes for each pixel, of the decoders that keep buffers beside Pillow's own four.
 _BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 17, "HEIF": 17, "JPEG2000": 25}
+_MAX_TIFF_PIXELS = 170_000_000  # Pillow's TIFF reader applies a limit of its own, just above
 _MAX_READ_BYTES = 50_000_000
 _JPEG_END = b"\xff\xd9"
 
@@ -92,6 +93,7 @@ def pixel_limit(image: Any) -> int:
         share = min((rows or image.height) / image.height, 1)
         cost += sum(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) / 4 * share  # a strip, twice
         cost += 4 * (tags.get(ExifTags.Base.Orientation, 1) != 1)  # it is turned as it loads
+        cost = max(cost, MAX_DECODE_BYTES / _MAX_TIFF_PIXELS)
     return min(int(round(MAX_DECODE_BYTES / cost, -7)), MAX_PIXELS)
 
 

@@ -33,7 +33,7 @@ def _load(
 ) -> tuple[RetrievalModel, Embedder | None, Pool]:
     """Once for each of Ray's worker processes."""
     embedder = Embedder(bundle_of(text, "the store").path, **vars(request)) if text else None
-    loaded = RetrievalModel(bundle_of(model, "the store"), model.local_features, request)
+    loaded = RetrievalModel.open(bundle_of(model, "the store"), model.local_features, request)
     return loaded, embedder, Pool(request.threads or 1)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sdk.backends.base import Backend, BackendInfo
 from sdk.backends.select import Request, open_backend
 from sdk.bundle.layout import RETRIEVAL_GRAPH
 from sdk.bundle.reader import Bundle
@@ -12,7 +13,7 @@ from sdk.errors import InputError
 from sdk.features.codebook import Codebook, Quantiser
 from sdk.features.extractors import ExtractorParts
 from sdk.features.graphs import FeatureGraphs
-from sdk.matching.feature_types import FEATURE_TYPES
+from sdk.matching.feature_types import FEATURE_TYPES, FeatureType
 from sdk.matching.matchers import MatcherParts
 from sdk.matching.verdict import AppearanceCheck
 from sdk.preprocess.images import Photo
@@ -20,29 +21,31 @@ from sdk.store.base import StoredFeatures
 
 
 class RetrievalModel:
-    def __init__(self, bundle: Bundle, local_features: str, request: Request) -> None:
-        self.settings, kind = (
-            bundle.manifest.settings_as(RetrievalSettings),
-            FEATURE_TYPES[local_features],
-        )
-        if (
-            kind.from_network
-            and "descriptors" not in bundle.manifest.graphs[RETRIEVAL_GRAPH].outputs
-        ):
-            raise InputError(
-                f"{bundle.manifest.name} has no {local_features} features; use rootsift"
-            )
-        self.codec = kind.codec
-        self.codebook = codebook = Codebook.read(bundle, kind.codebook)
-        self._network, self.backend = open_backend(
-            bundle, RETRIEVAL_GRAPH, request, details=kind.from_network
-        )
+    def __init__(
+        self,
+        settings: RetrievalSettings,
+        kind: FeatureType,
+        codebook: Codebook,
+        network: tuple[Backend, BackendInfo],
+        graphs: FeatureGraphs,
+    ) -> None:
+        self.settings, self.codec, self.codebook = settings, kind.codec, codebook
+        (self._network, self.backend), self._graphs = network, graphs
         self.batch_size = self._network.batch_size
-        self._graphs = graphs = FeatureGraphs(bundle, self.backend)
-        parts = ExtractorParts(self._network, self.settings, graphs, Quantiser(codebook, graphs))
+        parts = ExtractorParts(self._network, settings, graphs, Quantiser(codebook, graphs))
         self.extractor = kind.extractor(parts)
         self.matcher = kind.matcher(MatcherParts(kind.codec, codebook, graphs))
         self.appearance = AppearanceCheck(graphs)
+
+    @classmethod
+    def open(cls, bundle: Bundle, local_features: str, request: Request) -> RetrievalModel:
+        manifest, kind = bundle.manifest, FEATURE_TYPES[local_features]
+        if kind.from_network and "descriptors" not in manifest.graphs[RETRIEVAL_GRAPH].outputs:
+            raise InputError(f"{manifest.name} has no {local_features} features; use rootsift")
+        settings = manifest.settings_as(RetrievalSettings)
+        codebook = Codebook.read(bundle, kind.codebook)
+        network = open_backend(bundle, RETRIEVAL_GRAPH, request, details=kind.from_network)
+        return cls(settings, kind, codebook, network, FeatureGraphs(bundle, network[1]))
 
     def for_store(self, photos: Sequence[Photo]) -> list[StoredFeatures]:
         if not photos:

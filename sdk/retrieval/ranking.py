@@ -122,7 +122,9 @@ def rank(
     @stage("shortlist")
     def ordered(more: Filter, k: int) -> Iterator[Ranked]:
         with store.reading([*where, *more]) as reader:
-            rows, scores, cosines = fuse(reader, features.vector, listed, evidence, k + 1)
+            rows, scores, cosines = fuse(
+                reader, features.vector, listed, evidence, k + 1, model.settings.evidence_weight
+            )
         if words:
             scores = _with_text(scores, words.cosines(rows))
         order = [n for n in np.argsort(-scores, kind="stable").tolist() if rows[n] != query.itself]
@@ -255,10 +257,15 @@ def expand_query(
 
 
 def fuse(
-    reader: Reader, query: np.ndarray, listed: Shortlist, evidence: np.ndarray, k: int
+    reader: Reader,
+    query: np.ndarray,
+    listed: Shortlist,
+    evidence: np.ndarray,
+    k: int,
+    weight: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows among which are the `k` best, with their scores and their cosines to the query."""
-    bonus = evidence + listed.word_evidence
+    bonus = weight * (evidence + listed.word_evidence)
     expanded, augmented = expand_query(query, listed.vectors, listed.cosines + bonus)
     found = [listed.rows, reader.shortlist(expanded, k + len(listed.rows))]
     if k > SHORTLIST_SIZE:
@@ -273,7 +280,8 @@ def fuse(
     scores = np.maximum(cosines, to_expanded).astype(float)
     scores[here] += bonus[there]
     # Expansion and weak word evidence find more views of the best hit, but are poor at choosing it.
-    direct = listed.cosines + evidence + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
+    strong = evidence + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
+    direct = listed.cosines + weight * strong
     if len(here):
         first = here[direct[there].argmax()]
         scores[first] = max(

@@ -40,7 +40,7 @@ def reembed(
         bundle, local_features or bundle.manifest.settings_as(RetrievalSettings).local_features
     )
     with (
-        contextlib.closing(RetrievalModel(bundle, model.local_features, request)) as loaded,
+        contextlib.closing(RetrievalModel.open(bundle, model.local_features, request)) as loaded,
         contextlib.closing(Pool(request.threads)) as pool,
     ):
         text = source.text_model()

@@ -4,13 +4,12 @@ import shutil
 import pytest
 
 from sdk import Retriever
-from sdk.bundle.reader import Bundle
 from tests.helpers import embedx, python, sample
 
 
-def test_the_demo_finds_the_motorcycle(bundle, tmp_path):
+def test_the_demo_finds_the_astronaut(bundle, tmp_path):
     hits = json.loads(embedx("demo", "--json", "--html", tmp_path / "demo.html").stdout)
-    assert hits[0]["id"].endswith("motorcycle_left.png")
+    assert hits[0]["id"].endswith("astronaut.jpg")
     assert [hit["verified"] for hit in hits] == [True, False, False]
     assert (tmp_path / "demo.html").read_text().count("<polygon") == 1
 
@@ -27,9 +26,6 @@ def test_index_sums_up_and_names_what_failed(tiny_default, tmp_path):
 
 def test_a_command_exports_a_missing_default_by_itself(bundle, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("EMBEDX_HOME", str(tmp_path))
-    monkeypatch.setattr("export.sources.Source.shipped", lambda name: Bundle(bundle.path))
-    for name in ("name", "revision"):
-        monkeypatch.setattr(Bundle, name, getattr(bundle.manifest, name), raising=False)
     result = embedx("index", tmp_path / "s.db", photos / "coffee.png")
     assert "not exported yet" in result.stderr and result.stdout.startswith("1 added")
 

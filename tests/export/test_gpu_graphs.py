@@ -20,6 +20,7 @@ from export.variants import Variants
 from sdk.backends.onnx_runtime import create_session
 from sdk.bundle.layout import graph_file, reference_file
 from sdk.bundle.manifest import Graph, Manifest, Tensor
+from sdk.bundle.settings import ImageSettings
 from tests.helpers import onnx_model
 
 
@@ -39,7 +40,7 @@ def graph_of(model, inputs):
 def derived(model, inputs, variant):
     """Through export's own steps, the lint and the gate."""
     graph = graph_of(model, inputs)
-    draft = Draft(Manifest("m", 1, "test", "f" * 64, "none", {}, {"net": graph}, {}))
+    draft = Draft(Manifest("m", 1, "test", "f" * 64, "none", ImageSettings(), {"net": graph}, {}))
     draft.put(reference_file("net"), npz(inputs | run_on_cpu(model, graph, inputs)))
     variants = Variants(draft, "net", None, print)
     variants._calibration_inputs = inputs

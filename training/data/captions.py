@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from sdk._util.files import image_files
 from sdk.errors import InputError
 from sdk.preprocess.text import checked_text
+from training.data.recipes import recipe_text, title_classes
 from training.data.tables import read_plain_pickle, read_table, read_text
 
 _TOKEN_LINE = re.compile(r"(\S.*?)#\d+[ \t]+(.*)")
@@ -136,14 +138,14 @@ def _chosen(
 
 
 def _read_rows(file: Path) -> Iterator[_Row]:
-    if file.suffix.lower() == ".json":
+    if reader := {".json": _json_rows, ".jsonl": _recipe_lines}.get(file.suffix.lower()):
         try:
-            yield from _json_rows(file)
-        except (ValueError, LookupError, TypeError) as error:
+            yield from reader(file)
+        except (ValueError, LookupError, TypeError, msgspec.MsgspecError) as error:
             if isinstance(error, InputError):
                 raise
             raise InputError(
-                f"{file} is not in the COCO, Karpathy or Recipe1M layout ({error!r})"
+                f"{file} is not in the COCO, Karpathy or recipe layout ({error!r})"
             ) from error
         return
     lines = [line.strip() for line in read_text(file).split("\n") if line.strip()]
@@ -177,6 +179,23 @@ def _json_rows(file: Path) -> Iterator[_Row]:
                 yield _Row(image["filename"], sentence["raw"], split=image["split"])
 
 
+@dataclass
+class _Recipe:
+    title: str
+    ingredients: list[str]
+    instructions: list[str]
+    image: str
+    split: str = ""
+
+
+def _recipe_lines(file: Path) -> Iterator[_Row]:
+    recipes = msgspec.json.Decoder(_Recipe).decode_lines(read_text(file))
+    is_trained_on = [each.split in ("", "train") for each in recipes]
+    labels = title_classes([each.title for each in recipes], is_trained_on)
+    for each, label in zip(recipes, labels, strict=True):
+        yield _Row(each.image, recipe_text(each.ingredients, each.instructions), label, each.split)
+
+
 def _recipes(recipes: list[Any], folder: Path) -> Iterator[_Row]:
     """Each recipe with its first photo. Its text: ingredients, an empty line, and steps."""
     if not (folder / "layer2.json").is_file():
@@ -186,11 +205,7 @@ def _recipes(recipes: list[Any], folder: Path) -> Iterator[_Row]:
     classes = read_plain_pickle(pickled) if pickled.is_file() else {}
     for recipe in recipes:
         if photos.get(recipe["id"]):
-            text = "\n\n".join(
-                "\n".join(
-                    " ".join(line["text"].split()) for line in recipe[part] if line["text"].strip()
-                )
-                for part in ("ingredients", "instructions")
-            )
+            parts = recipe["ingredients"], recipe["instructions"]
+            text = recipe_text(*([line["text"] for line in part] for part in parts))
             label = str(classes.get(recipe["id"]) or "")  # class 0 is the background
             yield _Row(photos[recipe["id"]][0]["id"], text, label, recipe["partition"])

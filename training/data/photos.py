@@ -26,7 +26,11 @@ def read_photos(
     """Return each class's photos and the unlabelled photos, leaving out unreadable ones."""
     if not labelled and not unlabelled:
         raise InputError("there is nothing to train on; pass labelled data, or --unlabelled FOLDER")
-    groups = [paths for source in labelled for paths in read_classes(source.absolute()).values()]
+    classes: Classes = collections.defaultdict(list)
+    for source in labelled:  # folders of one name are one object; a table's classes are its own
+        for name, paths in read_classes(source.absolute()).items():
+            classes[name if source.is_dir() else f"{source}/{name}"] += paths
+    groups = list(classes.values())
     singles = [path for folder in unlabelled for path in list_photos(folder.absolute())]
     bad = unreadable([path for paths in groups for path in paths] + singles)
     groups = [kept for paths in groups if (kept := [path for path in paths if path not in bad])]

@@ -25,6 +25,7 @@ class ModelConfig(Settings, frozen=True):
     # TensorRT's TopK takes no more.
     local_count: Annotated[int, msgspec.Meta(ge=1, le=3840)] = 1000
     local_features: LocalFeatureName = "delg"
+    adapter: bool = False  # a last linear layer, which alone is trained
 
 
 class LossConfig(Settings, frozen=True):
@@ -32,6 +33,7 @@ class LossConfig(Settings, frozen=True):
     reconstruction: Weight = 10.0
     attention: Weight = 1.0
     matching: Weight = 0.0  # not in the paper
+    temperature: Annotated[float, msgspec.Meta(gt=0)] = 0.1  # of the adapter's loss
     global_rate: Weight = 1.0  # the whitening's learning rate, relative to the loop's
     backbone_rate: Weight = 1.0
 
@@ -40,6 +42,8 @@ class DataConfig(Settings, frozen=True):
     validation_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
     validation_classes: Annotated[int, msgspec.Meta(ge=2)] = 60  # at most, of each kind
     codebook_views: PositiveCount = 300
+    views: PositiveCount = 4  # of each photo, for the adapter
+    validation_photos: PositiveCount = 150  # at most, for the adapter
 
 
 class DelgConfig(Settings, frozen=True):

@@ -90,6 +90,7 @@ class Delg(nn.Module):
         if not width:
             raise InputError(f"the ViT {config.backbone!r} needs model.taps, such as [4, 6, 8]")
         self.whitening = Whitening(self.backbone.deep_width, config.whitening_rank)
+        self.adapter = Whitening(self.backbone.deep_width, 0) if config.adapter else nn.Identity()
         self.attention = Attention(width, config.attention_width)
         self.encoder = nn.Linear(width, LOCAL_WIDTH)
         self.decoder = nn.Linear(LOCAL_WIDTH, width)
@@ -131,7 +132,7 @@ class Extraction(nn.Module):
         attention, cells = model.attention(shallow).topk(self.count, dim=1)
         descriptors = model.encoder(shallow).gather(1, cells[..., None].expand(-1, -1, LOCAL_WIDTH))
         return (
-            F.normalize(sum(vectors[1:], vectors[0]), dim=-1),
+            model.adapter(F.normalize(sum(vectors[1:], vectors[0]), dim=-1)),
             F.normalize(descriptors, dim=-1),
             F.embedding(cells, self.get_buffer("centres")),
             attention,

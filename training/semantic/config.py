@@ -23,7 +23,7 @@ class ModelConfig(Settings, frozen=True):
     dropout: Fraction = 0.5
     heatmap_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.075
 
-    text: Literal["sru", "recipe", "siglip2-base"] = "sru"
+    text: Literal["sru", "recipe", "recipe-words", "siglip2-base"] = "sru"
     word_vectors: Literal["learned", "siglip2-base"] = "learned"  # pretrained ones stay fixed
     word_width: PositiveCount = 620  # of learned ones
     vocabulary: PositiveCount = 30_000  # of learned ones, at most
@@ -49,7 +49,7 @@ class ModelConfig(Settings, frozen=True):
 
     @property
     def lines(self) -> tuple[int, ...]:
-        return (self.ingredients, self.instructions) if self.text == "recipe" else ()
+        return (self.ingredients, self.instructions) if self.text.startswith("recipe") else ()
 
 
 class LossConfig(Settings, frozen=True):
@@ -57,6 +57,7 @@ class LossConfig(Settings, frozen=True):
     margin: Weight = 0.2
     easy_steps: Count = 0  # not in the paper: "hardest" starts with all violating negatives
     semantic: Weight = 0.3  # AdaMine's weight for its class triplets
+    mining: Literal["adaptive", "average"] = "adaptive"  # AdaMine's, or over all triplets
     # Staged unfreezing: until these steps, only the visual projection learns.
     text_from: Count = 0
     visual_from: Count = 0

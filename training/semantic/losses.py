@@ -12,6 +12,8 @@ from training.semantic.config import LossConfig
 from training.semantic.model import Semantic
 from training.semantic.text import PretrainedText
 
+Mean = Callable[[Tensor], Tensor]
+
 
 def triplet_costs(similarity: Tensor, positives: Tensor, negative: Tensor, margin: float) -> Tensor:
     """Triplet hinge costs, 0 outside the mask `negative`.
@@ -38,11 +40,15 @@ def hardest_negative_loss(similarity: Tensor, owners: Tensor, margin: float) -> 
     return (to_texts.amax(dim=1) + to_images.amax(dim=1)).mean()
 
 
-def instance_loss(similarity: Tensor, owners: Tensor, margin: float) -> Tensor:
-    return torch.stack([*map(adaptive_mean, instance_costs(similarity, owners, margin))]).sum()
+def instance_loss(
+    similarity: Tensor, owners: Tensor, margin: float, mean: Mean = adaptive_mean
+) -> Tensor:
+    return torch.stack([*map(mean, instance_costs(similarity, owners, margin))]).sum()
 
 
-def semantic_loss(similarity: Tensor, owners: Tensor, classes: Tensor, margin: float) -> Tensor:
+def semantic_loss(
+    similarity: Tensor, owners: Tensor, classes: Tensor, margin: float, mean: Mean = adaptive_mean
+) -> Tensor:
     """AdaMine's class loss: a positive shares the query's class. Class 0 (none) is ignored."""
     labelled = (classes[:, None] > 0) & (classes > 0)
     same_class = labelled & (classes[:, None] == classes) & (owners[:, None] != owners)
@@ -52,7 +58,7 @@ def semantic_loss(similarity: Tensor, owners: Tensor, classes: Tensor, margin: f
         negative &= negative.cumsum(dim=1) <= counts[counts > 0].min()
     positives = (torch.rand_like(similarity) + same_class).argmax(dim=1)
     costs = [triplet_costs(s, positives, negative, margin) for s in (similarity, similarity.T)]
-    return torch.stack([*map(adaptive_mean, costs)]).sum()
+    return torch.stack([*map(mean, costs)]).sum()
 
 
 class SemanticObjective(nn.Module):
@@ -82,10 +88,11 @@ class SemanticObjective(nn.Module):
         config = self.config
         similarity = (self.embed_images(images) @ self.embed_texts(ids, mask).T).float()
         if config.kind == "adamine":
+            mean: Mean = adaptive_mean if config.mining == "adaptive" else torch.mean
             return {
-                "instance": instance_loss(similarity, owners, config.margin),
+                "instance": instance_loss(similarity, owners, config.margin, mean),
                 "semantic": config.semantic
-                * semantic_loss(similarity, owners, classes, config.margin),
+                * semantic_loss(similarity, owners, classes, config.margin, mean),
             }
         is_early = self.get_buffer("steps").add_(1) <= config.easy_steps
         loss = instance_loss if is_early else hardest_negative_loss

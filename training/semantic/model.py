@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 import tokenizers
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdk.errors import InputError
 from training.backbones import siglip
-from training.backbones.loading import Normalise, build_backbone
+from training.backbones.loading import Backbone, Normalise, build_backbone
 from training.semantic.config import ModelConfig
-from training.semantic.text import PretrainedText, RecipeEncoder, Sru
+from training.semantic.text import PretrainedText, RecipeEncoder, RecipeWords, Sru
 
 _PRETRAINED = "siglip2-base"
 
@@ -32,15 +34,32 @@ class VisualPath(nn.Module):
     def __init__(self, config: ModelConfig, backbone_file: bytes) -> None:
         super().__init__()
         self.config, self.normalise = config, Normalise()
-        self.backbone = build_backbone(
-            config.backbone, backbone_file, [config.side], (), config.trainable_stages
-        )
-        width = self.backbone.deep_width
+        self.backbone: Backbone | siglip.ImageTower
+        if config.backbone == _PRETRAINED:
+            if (config.side, config.pooling, config.trainable_stages) != (
+                siglip.SIDE,
+                "average",
+                0,
+            ):
+                raise InputError(
+                    f'{_PRETRAINED} needs side = {siglip.SIDE}, pooling = "average" and '
+                    "trainable_stages = 0"
+                )
+            weights = siglip.read_weights(_PRETRAINED)
+            width = len(weights["vision_model.post_layernorm.weight"])
+            self.backbone = siglip.ImageTower(weights, torch.zeros(width)).requires_grad_(False)
+        else:
+            self.backbone = build_backbone(
+                config.backbone, backbone_file, [config.side], (), config.trainable_stages
+            )
+            width = self.backbone.deep_width
         self.mapping = nn.Linear(width, config.map_width) if config.map_width else nn.Identity()
         self.dropout = nn.Dropout(config.dropout)
         self.projection = nn.Linear(config.map_width or width, config.width)
 
     def features(self, image: Tensor) -> Tensor:
+        if isinstance(self.backbone, siglip.ImageTower):
+            return self.backbone(image)[0][:, None]  # it pools by itself
         return self.backbone.feature_map(self.normalise(image))
 
     def pool(self, mapped: Tensor) -> Tensor:
@@ -56,6 +75,9 @@ class VisualPath(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Return the image embedding, and each cell's projection (without bias) for heatmaps."""
+        if isinstance(self.backbone, siglip.ImageTower):
+            vector, patches = map(self.mapping, self.backbone(image))
+            return self.pool(vector[:, None]), F.linear(patches, self.projection.weight)
         mapped = self.mapping(self.features(image))
         return self.pool(mapped), F.linear(mapped, self.projection.weight)
 
@@ -74,13 +96,14 @@ class Semantic(nn.Module):
             self.tokenizer = learned_tokenizer
             count = len(json.loads(learned_tokenizer)["model"]["vocab"])
             self.words = nn.Embedding(count, config.word_width)
-            nn.init.normal_(self.words.weight, std=0.1)
-        self.text: PretrainedText | Sru | RecipeEncoder
+            # In a plain sum, a rare word's first value stays as noise.
+            nn.init.normal_(self.words.weight, std=0.01 if config.text == "recipe-words" else 0.1)
+        self.text: PretrainedText | Sru | RecipeEncoder | RecipeWords
         if config.text == _PRETRAINED:
             self.text = PretrainedText(weights, config)
         else:
-            path = Sru if config.text == "sru" else RecipeEncoder
-            self.text = path(self.words.embedding_dim, config)
+            paths: Any = {"sru": Sru, "recipe": RecipeEncoder, "recipe-words": RecipeWords}
+            self.text = paths[config.text](self.words.embedding_dim, config)
 
 
 def learn_tokenizer(texts: Iterable[str], config: ModelConfig) -> str:

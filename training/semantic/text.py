@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sdk.errors import InputError
 from training.backbones import siglip
 from training.semantic.config import ModelConfig
 
@@ -107,6 +108,21 @@ class RecipeEncoder(nn.Module):
         ]
         x = self.projection(torch.cat(parts, dim=-1)).float()
         return F.normalize(x.tanh() if self.config.tanh else x, dim=-1)
+
+
+class RecipeWords(nn.Module):
+    """The sum of a recipe's word vectors: a few thousand recipes are too few to train LSTMs."""
+
+    def __init__(self, word_width: int, config: ModelConfig) -> None:
+        super().__init__()
+        if word_width != config.width:
+            raise InputError(f"recipe-words needs width = {word_width}, that of its word vectors")
+        self.dropout = nn.Dropout(config.text_dropout)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """As `RecipeEncoder`. Dropout leaves out whole words."""
+        total = self.dropout(mask).flatten(1)[:, None] @ tokens.flatten(1, 2)
+        return F.normalize(total[:, 0].float(), dim=-1)
 
 
 class PretrainedText(nn.Module):

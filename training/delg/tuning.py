@@ -1,0 +1,201 @@
+"""Fitting a shipped model to a user's objects, as a `Task` judged by the search that is served.
+
+The network is frozen and runs once for each view. Only a last linear layer is trained. The weight
+of local evidence and the calibration of `probability` are then chosen on held-out photos.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import asdict
+from typing import Any
+
+import cv2
+import msgspec
+import numpy as np
+import torch
+import torch.nn.functional as F
+from more_itertools import chunked
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from engines.backbones import read_backbone
+from sdk._util.arrays import Arrays
+from sdk._util.files import sha256
+from sdk.bundle.settings import CosineCalibration, RetrievalSettings
+from sdk.errors import InputError
+from sdk.features.codebook import Codebook
+from sdk.preprocess.images import load_photo
+from training.checkpoint import Checkpoint, prefixed
+from training.data.views import WORKING_SIDE
+from training.delg.config import DelgConfig
+from training.delg.model import Delg, Extraction, Whitening
+from training.delg.served import ServedSearch, Vectors
+from training.state import load_trained_state, trained_state
+
+MIN_PHOTOS, MIN_HELD_OUT = 3, 8  # of an object that lends photos to validation; in all
+_EVIDENCE_WEIGHTS = (1.0, 0.5, 0.25)  # a tie goes to the earlier
+_NOISE = 0.06  # the length of what is added to a vector: about INT8's error
+_MAX_CLASSES = 512  # in a batch
+_CHUNK = 16
+
+
+class AdapterObjective(nn.Module):
+    def __init__(self, width: int, temperature: float) -> None:
+        super().__init__()
+        self.adapter, self.temperature = Whitening(width, 0), temperature
+        self.register_buffer("evidence_weight", torch.ones(()))
+
+    def forward(self, views: Tensor, keys: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Each view must be nearest to the key of its own class."""
+        with torch.autocast(views.device.type, enabled=False):
+            noise = torch.randn_like(views) * _NOISE / views.shape[1] ** 0.5
+            cosines = self.adapter(views + noise) @ self.adapter(keys).T
+        return {"contrastive": F.cross_entropy(cosines / self.temperature, labels)}
+
+
+def _last_share(paths: list[str], share: float) -> list[str]:
+    """A run, not a random choice: photos with neighbouring names are often near duplicates."""
+    count = min(max(1, round(share * len(paths))), len(paths) - MIN_PHOTOS + 1)
+    return paths[len(paths) - max(count, 0) :]
+
+
+def _random_crop(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """With its colours as they are, since they tell look-alikes apart."""
+    side = len(photo)
+    turn = cv2.getRotationMatrix2D(
+        (side / 2, side / 2), rng.uniform(-15, 15), rng.uniform(0.8, 1.7)
+    )
+    turn[:, 2] += rng.uniform(-0.12, 0.12, 2) * side
+    return cv2.warpAffine(photo, turn, (side, side), borderMode=cv2.BORDER_REFLECT)
+
+
+class TuningTask:
+    def __init__(self, config: DelgConfig, groups: list[list[str]], start: Checkpoint) -> None:
+        """The first photo of each group stands for the one that a user stores."""
+        self.config, self._start = config, start
+        self._data_digest = sha256(json.dumps(groups).encode())
+        rng = np.random.default_rng(config.loop.seed)
+        spare = [
+            (label, path)
+            for label, paths in enumerate(groups)
+            for path in _last_share(paths, config.data.validation_share)
+        ]
+        if len(groups) < 2 or len(spare) < MIN_HELD_OUT:
+            raise InputError(
+                f"{sum(map(len, groups))} photos of {len(groups)} objects leave {len(spare)} to "
+                f"validate on, and {MIN_HELD_OUT} are needed; give at least {MIN_PHOTOS} photos "
+                f"each of {MIN_HELD_OUT} objects, or more photos of fewer"
+            )
+        held = [spare[i] for i in rng.permutation(len(spare))[: config.data.validation_photos]]
+        self._answers, self._queries = np.array([n for n, _ in held]), [path for _, path in held]
+        self._groups = [[path for path in paths if path not in self._queries] for paths in groups]
+        frozen = msgspec.structs.replace(config.model, adapter=False)
+        model = Delg(frozen, read_backbone(frozen.backbone, start.notes["backbone_sha256"]))
+        load_trained_state(model, start.part("model"))
+        self._network, self._side = Extraction(model).eval(), max(frozen.sizes)
+        self.objective = AdapterObjective(model.backbone.deep_width, config.loss.temperature)
+
+    def describe(self) -> dict[str, Any]:
+        return {"config": msgspec.to_builtins(self.config), "set of photos": self._data_digest}
+
+    def batch(self, rng: np.random.Generator) -> Arrays:
+        classes = [self._views[n] for n in rng.permutation(len(self._groups))[:_MAX_CLASSES]]
+        labels = rng.integers(len(classes), size=self.config.loop.batch)
+        views = [rng.choice(classes[label]) for label in labels]
+        as_stored = rng.random() < 0.5  # any other photo may be stored too
+        keys = [vectors[0] if as_stored else rng.choice(vectors) for vectors in classes]
+        return {"views": np.stack(views), "keys": np.stack(keys), "labels": labels}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.objective.parameters())}]
+
+    def initialise(self) -> None:
+        """The adapter starts as the identity, so the first validation is the shipped model's."""
+
+    def validate(self) -> dict[str, float]:
+        vectors = self._adapted()
+        is_trained = bool(self.objective.adapter.up.weight.any())
+        weights = _EVIDENCE_WEIGHTS if is_trained else _EVIDENCE_WEIGHTS[:1]
+        top_1 = (self._search.first_hits(vectors, weights) == self._answers).mean(axis=1)
+        self.objective.get_buffer("evidence_weight").fill_(weights[top_1.argmax()])
+        nearest = (vectors.queries @ vectors.stored.T).argmax(axis=1)
+        alone = float(np.mean(nearest == self._answers))
+        # The vector alone only breaks ties.
+        score = top_1.max() + alone / (2 * len(self._answers))
+        return {"search top-1": float(top_1.max()), "vector top-1": alone, "score": float(score)}
+
+    def finish(self) -> Checkpoint:
+        notes = self._start.notes | {"config": msgspec.to_builtins(self.config)}
+        if self.objective.adapter.up.weight.any():  # else the shipped model was the better
+            weight = self.objective.get_buffer("evidence_weight").item()
+            notes["tuned"] = {"weight": weight, "calibration": asdict(self._calibration())}
+        adapter = prefixed("model.adapter", trained_state(self.objective.adapter))
+        return Checkpoint(notes, self._start.arrays | adapter)
+
+    def _calibration(self) -> CosineCalibration:
+        """A logistic fit on the nearest stored photo, with the answer in the store and without."""
+        vectors, usual = self._adapted(), CosineCalibration()
+        cosines = vectors.queries @ vectors.stored.T
+        is_answer = np.arange(cosines.shape[1]) == self._answers[:, None]
+        both = np.vstack([cosines, np.where(is_answer, -1, cosines)])
+        right = np.concatenate([cosines.argmax(axis=1) == self._answers, np.zeros(len(cosines))])
+        second, best = torch.tensor(np.sort(both)[:, -2:]).T
+        margins = (best - second).clamp(max=usual.max_margin)
+        # From the usual values, and held near them, since there may be few photos.
+        first = torch.tensor([usual.slope, usual.midpoint, usual.margin_slope])
+        values = first.clone().requires_grad_()
+        optimiser = torch.optim.LBFGS([values], max_iter=100, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            logits = values[0] * (best - values[1]) + values[2] * margins
+            fit = F.binary_cross_entropy_with_logits(logits, torch.tensor(right), reduction="sum")
+            (total := fit + ((values - first) / first).square().sum()).backward()
+            return total
+
+        optimiser.step(loss)
+        return CosineCalibration(*values.tolist())
+
+    def _adapted(self) -> Vectors:
+        adapter, stored = self.objective.adapter, np.stack([views[0] for views in self._views])
+        with torch.autocast(adapter.centre.device.type, enabled=False):
+            inputs = (torch.tensor(x).to(adapter.centre) for x in (stored, self._query_vectors))
+            return Vectors(*(adapter(x).cpu().numpy() for x in inputs))
+
+    @functools.cached_property
+    def _search(self) -> ServedSearch:
+        settings = RetrievalSettings(attention_threshold=0, local_features="rootsift")
+        parts = self._start.part("codebook.rootsift")
+        codebook = Codebook(**{name: part.astype(np.float32) for name, part in parts.items()})
+        return ServedSearch(settings, codebook, [paths[0] for paths in self._groups], self._queries)
+
+    @functools.cached_property
+    def _query_vectors(self) -> np.ndarray:
+        return self._embedded([self._square(path) for path in self._queries])
+
+    @functools.cached_property
+    def _views(self) -> list[np.ndarray]:
+        """Each class's vectors, starting with that of its first photo as it is."""
+        rng, vectors = np.random.default_rng(self.config.loop.seed), []
+        for paths in tqdm(self._groups, "reading objects", leave=False):
+            views = []
+            for photo in map(self._square, paths):
+                views += [
+                    photo,
+                    *(_random_crop(photo, rng) for _ in range(1, self.config.data.views)),
+                ]
+            vectors.append(self._embedded(views))
+        return vectors
+
+    def _square(self, path: str) -> np.ndarray:
+        return load_photo(path, max_side=WORKING_SIDE).resize_square(self._side)
+
+    @torch.no_grad()
+    def _embedded(self, images: list[np.ndarray]) -> np.ndarray:
+        device = self.objective.adapter.centre.device
+        batches = (torch.tensor(np.stack(each), device=device) for each in chunked(images, _CHUNK))
+        # In FP32, so that a resumed run has the same vectors wherever it first asks for them.
+        with torch.autocast(device.type, enabled=False):
+            return torch.cat([self._network.to(device)(x)[0] for x in batches]).cpu().numpy()
