@@ -30,7 +30,7 @@ from sdk._util.arrays import unit_rows
 from sdk._util.files import image_files
 from sdk.features.codecs import SiftCodec
 from sdk.preprocess.images import load_photo
-from sdk.store.base import Write
+from sdk.store.base import Record, Write
 from sdk.store.copying import image_pages
 from sdk.store.schema import as_record
 from sdk.store.store import Store
@@ -235,7 +235,7 @@ def _describe(path: Path) -> None:
     with Store(path) as store, store.writing() as writer:
         rows = writer.connection.execute("SELECT row, id, origin, metadata FROM images")
         for page in chunked(rows, _WINDOW):
-            changes = {}
+            changes: dict[int, tuple[Record, Record]] = {}
             for row, *columns in page:
                 old = as_record(*columns)
                 metadata = json.dumps({"price": row % 1000 / 10, "sku": row // 4})

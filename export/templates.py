@@ -22,12 +22,10 @@ from engines import GRAPHS
 from engines.backbones import BACKBONES, SIGLIP_TABLE, read_backbone, siglip_tokenizer
 from export.bindings import Binding
 from export.draft import Draft, npy, npz
-from export.errors import ExportError
-from export.quantisation.sensitivity import Decisions, run_on_cpu
+from export.quantisation.sensitivity import Decisions
 from export.samples import GATE_TEXTS, gate_images, sample_texts
 from export.sources import Source
 from sdk._util.arrays import Arrays
-from sdk.backends.gate import compare
 from sdk.bundle.layout import MANIFEST, TABLE_FILE, TOKENIZER_FILE, graph_file, reference_file
 from sdk.bundle.manifest import Manifest, revision_name
 from sdk.bundle.settings import EmbeddingSettings
@@ -76,7 +74,7 @@ class Template:
     files: dict[str, bytes]
 
     def new_bundle(self) -> tuple[Draft, Iterator[tuple[str, ModelProto]]]:
-        """As `from_torch.new_bundle`. Each graph's reference is in the draft once it is yielded."""
+        """As `from_torch.new_bundle`. `Variants.validate_and_add` completes each reference."""
         draft, tensors = Draft(self.manifest), published_tensors(self.source)
         for name in self.manifest.files:
             draft.put(name, self.files[name])
@@ -102,27 +100,14 @@ class Template:
                     )
                 elif key := contents.kept.get(tensor.name):
                     tensor.CopyFrom(numpy_helper.from_array(kept[key], tensor.name))
-        draft.put(reference_file(graph), npz(self._reference(graph, draft, model)))
+        draft.put(reference_file(graph), npz(self._reference(graph, draft)))
         return model
 
-    def _reference(self, graph: str, draft: Draft, model: ModelProto) -> Arrays:
-        """PyTorch's embeddings. Its other outputs are large, so only one item's are shipped.
-
-        The rest are the FP32 graph's own, once it has matched that one.
-        """
+    def _reference(self, graph: str, draft: Draft) -> Arrays:
+        """PyTorch's embeddings. Its other outputs are large, so only one item's are shipped."""
         spec, settings = self.manifest.graphs[graph], self.manifest.settings
         inputs = (
             gate_images(settings) if "image" in spec.inputs else sample_texts(draft, GATE_TEXTS)
         )
         with np.load(io.BytesIO(self.files[reference_file(graph)])) as shipped:
-            expected = {name: shipped[name].astype(spec.outputs[name].dtype) for name in shipped}
-        if len(expected) == 1:
-            return inputs | expected
-        actual = run_on_cpu(model, spec, inputs)
-        first = [{name: each[name][:1] for name in expected} for each in (expected, actual)]
-        if not (agreement := compare(spec, *first)).passes("fp32"):
-            raise ExportError(
-                f"{graph_file(graph, 'fp32')} is refused: {agreement.shortfall('fp32')}"
-            )
-        embedding = next(iter(spec.outputs))
-        return inputs | actual | {embedding: expected[embedding]}
+            return inputs | {n: shipped[n].astype(spec.outputs[n].dtype) for n in shipped}

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from export.draft import Draft
+from export.draft import Draft, npz
 from export.errors import ExportError
 from export.passes.details import with_optional_auxiliary_outputs
 from export.passes.fp16 import to_fp16, without_fp16
@@ -25,13 +25,14 @@ from export.quantisation.sensitivity import (
     MIN_INT8_FRACTION,
     Decisions,
     Quantised,
-    run_on_cpu,
     to_int8,
 )
 from export.samples import calibration_inputs
 from sdk._util.arrays import Arrays
+from sdk._util.machine import thread_budget
 from sdk.backends.gate import compare
-from sdk.bundle.layout import graph_file, precision_of
+from sdk.backends.onnx_runtime import OnnxRuntime
+from sdk.bundle.layout import graph_file, precision_of, reference_file
 from sdk.bundle.reader import Bundle
 from sdk.errors import InputError
 
@@ -132,7 +133,11 @@ class Variants:
             faults = [fault for fault in faults if "FP16" in fault]
         if faults:
             raise ExportError(f"{name} is refused: {'; '.join(faults[:5])}")
-        agreement = compare(self._spec, self._expected, run_on_cpu(model, self._spec, self._inputs))
+        data = model.SerializeToString()
+        actual = OnnxRuntime(lambda: data, self._spec, thread_budget()).run(self._inputs)
+        if variant == "fp32":
+            self._complete_reference(actual)
+        agreement = compare(self._spec, self._expected, actual)
         if not agreement.passes(precision):
             remedy = "; calibrate on more, and more varied, photos" if precision == "int8" else ""
             raise ExportError(f"{name} is refused: {agreement.shortfall(precision)}{remedy}")
@@ -140,7 +145,19 @@ class Variants:
             "gate": asdict(agreement),
             "exporter": EXPORTER,
         }
-        self._draft.put(name, model.SerializeToString())
+        self._draft.put(name, data)
+
+    def _complete_reference(self, actual: Arrays) -> None:
+        """Where a template has one item's outputs, take the FP32 graph's, if it matches those."""
+        partial = {n: x for n, x in actual.items() if len(self._expected[n]) < len(x)}
+        if not partial:
+            return
+        first = [{name: x[:1] for name, x in each.items()} for each in (self._expected, actual)]
+        if not (agreement := compare(self._spec, *first)).passes("fp32"):
+            name = graph_file(self._graph, "fp32")
+            raise ExportError(f"{name} is refused: {agreement.shortfall('fp32')}")
+        self._expected |= partial
+        self._draft.put(reference_file(self._graph), npz(self._inputs | self._expected))
 
     def decide_int8(self, variant: str) -> Decisions:
         self._say(f"{self._draft.manifest.name}: choosing the layers of {variant}")

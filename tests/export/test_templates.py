@@ -38,7 +38,8 @@ def test_a_template_is_what_pytorch_gives(name):
         for a, b in zip(got.graph.initializer, want.graph.initializer, strict=True):
             assert a.name == b.name, STALE
             assert np.allclose(*map(numpy_helper.to_array, (a, b)), 1e-4, 1e-5), (a.name, STALE)
-        outputs = expected.reference(graph)[1], draft.reference(graph)[1]
+        shipped, made = draft.reference(graph)[1], expected.reference(graph)[1]
+        outputs = {name: made[name][: len(x)] for name, x in shipped.items()}, shipped
         assert compare(draft.manifest.graphs[graph], *outputs).passes("fp32"), STALE
     assert set(draft.manifest.files) == set(expected.manifest.files)
     for part in ("settings", "graphs", "licence"):

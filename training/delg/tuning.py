@@ -67,7 +67,7 @@ def _random_crop(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     turn = cv2.getRotationMatrix2D(
         (side / 2, side / 2), rng.uniform(-15, 15), rng.uniform(0.8, 1.7)
     )
-    turn[:, 2] += rng.uniform(-0.12, 0.12, 2) * side
+    turn[:, 2] = turn[:, 2] + rng.uniform(-0.12, 0.12, 2) * side
     return cv2.warpAffine(photo, turn, (side, side), borderMode=cv2.BORDER_REFLECT)
 
 
