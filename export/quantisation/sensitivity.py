@@ -28,6 +28,7 @@ MIN_INT8_FRACTION = 0.5
 _ERROR_BUDGET = (1 - LIMITS["int8"].mean) * 0.55
 _ERROR_BUDGET_WITH_SKIPS = (1 - LIMITS["int8"].mean) * 0.75
 _SMOOTHQUANT_ALPHAS = (0.5, 0.65, 0.8)
+_MAX_KEPT_BYTES = 300_000
 _TRIAL_ITEMS = 6
 _LAYER_TRIAL_ITEMS = 1
 _MIN_INPUT_CHANNELS = 32  # fewer gain nothing from INT8
@@ -41,6 +42,7 @@ class Decisions:
     alpha: float
     layers: tuple[str, ...]  # the weights that are in INT8
     skips: int  # the number of last blocks whose skip connections are too
+    measured: dict[str, bytes] | None = None  # each layer's `Channels`, if small enough to keep
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,11 @@ def to_int8(
         if layer.weight.shape[layer.in_axis] >= _MIN_INPUT_CHANNELS
         and fractions[weight] >= _MIN_LAYER_FRACTION
     ]
-    measured = layer_channels(model, calibration)
+    if decided and decided.measured:
+        kept = decided.measured.items()
+        measured = {n: Channels(*np.frombuffer(x, np.float32).reshape(2, -1)) for n, x in kept}
+    else:
+        measured = layer_channels(model, calibration)
 
     def result(quantised: ModelProto, decisions: Decisions) -> Quantised:
         fraction = sum(fractions[weight] for weight in decisions.layers)
@@ -124,7 +130,10 @@ def to_int8(
     skips = bisect.bisect_left(
         range(1, blocks + 1), True, key=lambda n: error(with_skips(n)) > _ERROR_BUDGET_WITH_SKIPS
     )
-    return result(with_skips(skips), Decisions(alpha, tuple(candidates), skips))
+    packed = {n: np.array([c.peak, c.mean], np.float32).tobytes() for n, c in measured.items()}
+    is_kept = for_cpu and sum(map(len, packed.values())) <= _MAX_KEPT_BYTES
+    decisions = Decisions(alpha, tuple(candidates), skips, packed if is_kept else None)
+    return result(with_skips(skips), decisions)
 
 
 def _skip_quantiser(

@@ -51,7 +51,13 @@ def test_writing_a_template_again_gives_the_same_bindings_and_decisions(tmp_path
     source = Source.shipped("omniglot")
     pytest.importorskip("export.write_templates").write_template(source, tmp_path)
     (new,), (old,) = (find_template(source, f).contents.values() for f in (tmp_path, GRAPHS))
-    assert set(new.bindings) == set(old.bindings) and new.int8 == old.int8
+    assert set(new.bindings) == set(old.bindings)
+    for ours, shipped in zip(new.int8.values(), old.int8.values(), strict=True):
+        assert (ours.alpha, ours.layers, ours.skips) == (
+            shipped.alpha,
+            shipped.layers,
+            shipped.skips,
+        )
 
 
 def test_an_application_exports_its_model_with_no_pytorch(tmp_path):
