@@ -20,6 +20,7 @@ class Preprocessing:
     resample: Resample = "bilinear"
     crop_from: int = 0  # see ImageSettings
     bgr: bool = False
+    crop_rounds: bool = True
 
     def __post_init__(self) -> None:
         if not 8 <= self.side <= MAX_SIDE:

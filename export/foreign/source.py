@@ -57,6 +57,7 @@ class ForeignSource:
             working_side=max(RetrievalSettings.working_side, steps.side),
             resample=steps.resample,
             crop_from=steps.crop_from,
+            crop_rounds=steps.crop_rounds,
             foreign=True,
             attention_threshold=0.0,
             local_features="rootsift",

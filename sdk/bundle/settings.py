@@ -20,6 +20,7 @@ class ImageSettings:
     resample: Resample = "bicubic"
     # If not 0, the shorter side is resized to this, and the middle is cropped. Else it is squashed.
     crop_from: int = 0
+    crop_rounds: bool = False  # an odd margin is rounded to even, as in torchvision, and not down
     foreign: bool = False  # a user's own network, which may not suit TensorRT or INT8
     drawings: bool = False  # the input is a line drawing, redrawn with a fixed stroke width
     # False for models without local features: a photo is then decoded only as large as the network

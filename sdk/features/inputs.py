@@ -45,7 +45,10 @@ def image_batch(settings: ImageSettings, photos: Sequence[Photo]) -> np.ndarray:
     if settings.drawings:
         return np.stack([reduced(np.asarray(photo.pixels), side) for photo in photos])
     return np.stack(
-        [photo.resize_square(side, settings.resample, settings.crop_from) for photo in photos]
+        [
+            photo.resize_square(side, settings.resample, settings.crop_from, settings.crop_rounds)
+            for photo in photos
+        ]
     )
 
 

@@ -65,12 +65,14 @@ class Photo:
     unconverted: Image.Image | None = field(default=None, repr=False)
 
     @stage("resize")
-    def resize_square(self, side: int, resample: str = _RESAMPLE, crop_from: int = 0) -> np.ndarray:
+    def resize_square(
+        self, side: int, resample: str = _RESAMPLE, crop_from: int = 0, rounds: bool = False
+    ) -> np.ndarray:
         """(side, side, 3) uint8, antialiased: squashed, or cropped as `ImageSettings` says."""
         size, box = np.array(self.pixels.size), None
         if crop_from:
             resized = size * crop_from // size.min()
-            corner = (resized - side) // 2
+            corner = (np.round if rounds else np.floor)((resized - side) / 2)
             box = tuple((np.array([corner, corner + side]) * size / resized).ravel().tolist())
         return np.asarray(self.pixels.resize((side, side), Image.Resampling[resample.upper()], box))
 

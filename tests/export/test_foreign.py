@@ -12,6 +12,7 @@ from PIL import Image
 
 from sdk import Embedder, InputError, Retriever
 from sdk.bundle.reader import Bundle
+from sdk.features.inputs import image_batch, load_image
 from tests.helpers import assert_builds, embedx, onnx_model, sample
 
 NORMALISATION = ("--mean", "0.4,0.5,0.6", "--std", "0.25")
@@ -186,6 +187,10 @@ def test_a_timm_model_agrees_with_its_library(timm, tmp_path):
     timm.models._hub.save_for_hf(model, tmp_path / "resnet", safe_serialization=True)
     embedx("export", tmp_path / "resnet", "--precision", "fp16", "--out", out := tmp_path / "out")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photo, settings = sample("chelsea.png"), Bundle(out).manifest.settings
+    ours = image_batch(settings, [load_image(settings, photo)])[0]
+    cropped = transform.transforms[1](transform.transforms[0](photo))
+    assert np.abs(ours - np.asarray(cropped, float)).mean() < 0.1  # not shifted by a pixel
     model.reset_classifier(0)
     assert_agrees(out, lambda photo: model(transform(photo)[None]).detach())
     assert_builds(out, "fp16")

@@ -82,6 +82,7 @@ def _described(processor: dict[str, Any]) -> Preprocessing:
         tuple(processor["image_std"]) if normalises else (1.0,) * 3,
         resample,
         resized if crops else 0,
+        crop_rounds=False,
     )
 
 
@@ -123,7 +124,7 @@ def _check_preprocessing(model: HubModel, folder: Path) -> None:
     noise = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
     image, steps = Image.fromarray(noise).resize((640, 480)), model.preprocessing
     square = Photo(image, (0, 0, *image.size)).resize_square(
-        steps.side, steps.resample, steps.crop_from
+        steps.side, steps.resample, steps.crop_from, steps.crop_rounds
     )
     ours, theirs = steps.normalised(square), model.own_preprocessing(image).permute(1, 2, 0).numpy()
     if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _MAX_PIXEL_ERROR * theirs.std():

@@ -11,7 +11,6 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-import cv2
 import msgspec
 import numpy as np
 import torch
@@ -28,14 +27,16 @@ from sdk.errors import InputError
 from sdk.features.codebook import Codebook
 from sdk.preprocess.images import load_photo
 from training.checkpoint import Checkpoint, prefixed
-from training.data.views import WORKING_SIDE
+from training.data.views import WORKING_SIDE, view_pair
 from training.delg.config import DelgConfig
 from training.delg.model import Delg, Extraction, Whitening
 from training.delg.served import ServedSearch, Vectors
 from training.state import load_trained_state, trained_state
 
 MIN_PHOTOS, MIN_HELD_OUT = 3, 8  # of an object that lends photos to validation; in all
-_EVIDENCE_WEIGHTS = (1.0, 0.5, 0.25)  # a tie goes to the earlier
+# Never below 1: held-out photos share the training photos' shops and light, so they flatter the
+# vector, and geometry carries over better to others. A tie goes to the earlier.
+_EVIDENCE_WEIGHTS = (1.0, 2.0)
 _NOISE = 0.06  # the length of what is added to a vector: about INT8's error
 _MAX_CLASSES = 512  # in a batch
 _CHUNK = 16
@@ -59,16 +60,6 @@ def _last_share(paths: list[str], share: float) -> list[str]:
     """A run, not a random choice: photos with neighbouring names are often near duplicates."""
     count = min(max(1, round(share * len(paths))), len(paths) - MIN_PHOTOS + 1)
     return paths[len(paths) - max(count, 0) :]
-
-
-def _random_crop(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """With its colours as they are, since they tell look-alikes apart."""
-    side = len(photo)
-    turn = cv2.getRotationMatrix2D(
-        (side / 2, side / 2), rng.uniform(-15, 15), rng.uniform(0.8, 1.7)
-    )
-    turn[:, 2] = turn[:, 2] + rng.uniform(-0.12, 0.12, 2) * side
-    return cv2.warpAffine(photo, turn, (side, side), borderMode=cv2.BORDER_REFLECT)
 
 
 class TuningTask:
@@ -179,13 +170,14 @@ class TuningTask:
     def _views(self) -> list[np.ndarray]:
         """Each class's vectors, starting with that of its first photo as it is."""
         rng, vectors = np.random.default_rng(self.config.loop.seed), []
+        every = [path for paths in self._groups for path in paths]
         for paths in tqdm(self._groups, "reading objects", leave=False):
             views = []
             for photo in map(self._square, paths):
-                views += [
-                    photo,
-                    *(_random_crop(photo, rng) for _ in range(1, self.config.data.views)),
-                ]
+                clutter = self._square(every[rng.integers(len(every))])
+                views.append(photo)
+                for _ in range(1, self.config.data.views):
+                    views.append(view_pair(photo, clutter, self._side, rng)[0][1])
             vectors.append(self._embedded(views))
         return vectors
 
