@@ -12,6 +12,7 @@ import click
 from embedx.output.terminal import printable, say
 
 _EXTRA_OF = {
+    "cv2": "opencv",
     "torch": "export",
     "onnxscript": "export",
     "matplotlib": "train",

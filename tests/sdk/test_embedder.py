@@ -177,7 +177,7 @@ def test_a_store_is_carried_with_its_two_bundles(embedder, bundle, photos, tmp_p
     with Retriever(here / "s.db") as retriever, pytest.raises(BundleError, match="--text-model"):
         retriever.search_text("a cat")
     found = embedx(*search, "--text-model", here / "words").stdout.split()
-    assert found[:2] + found[3:] == ["score", "id", str(photos / "chelsea.png")]
+    assert found[:2] + found[3:] == ["score", "id", f".../{photos.name}/chelsea.png"]
 
 
 def test_the_commands_write_vectors_and_an_overlay(embedder, photos, tmp_path):

@@ -29,7 +29,7 @@ MODEL = SimpleNamespace(
     codec=CODEC,
     matcher=SiftMatcher(MatcherParts(CODEC, CODEBOOK, GRAPHS)),
     appearance=AppearanceCheck(GRAPHS),
-    settings=SimpleNamespace(calibration=CosineCalibration(), semantic=None),
+    settings=SimpleNamespace(calibration=CosineCalibration(), semantic=None, evidence_weight=1.0),
 )
 AXES = np.eye(256, dtype=np.float32)
 CROWD = 3 * SHORTLIST_SIZE
