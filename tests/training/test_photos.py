@@ -39,7 +39,7 @@ def test_google_landmarks_tables(tmp_path, text):
     [
         ("id,class\naa,7", "landmark_id"),
         ("id,landmark_id\nzz,7", "'zz'"),
-        ("id,landmark_id\naa,", "line 2.*no landmarkid"),
+        ("id,landmark_id\naa,", "line 2.*no landmark_id"),
     ],
 )
 def test_a_table_that_does_not_fit_names_the_cause(tmp_path, text, cause):
