@@ -87,6 +87,7 @@ def _resnet50():
 
     def convolution(conv, norm, outputs, inputs, side, gain=2**0.5):
         weights.layer(conv, outputs, inputs, side, side)
+        del weights[f"{conv}.bias"]
         weights.norm(norm, outputs, gain)
         weights[f"{norm}.running_mean"] = np.zeros(outputs, np.float32)
         weights[f"{norm}.running_var"] = np.ones(outputs, np.float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -138,4 +138,8 @@ def save_engine(
     if lean_plan:
         write_atomically(path.with_suffix(LEAN_PLAN_SUFFIX), lean_plan)
     write_atomically(path, plan)
+    # The first release's engine for this GPU is superseded.
+    earlier = path.with_name(replace(key, gpu=key.gpu.rpartition(" with ")[0]).file_name)
+    earlier.unlink(missing_ok=True)
+    earlier.with_suffix(ENGINE_RECORD_SUFFIX).unlink(missing_ok=True)
     return path
