@@ -22,7 +22,7 @@ from sdk.errors import BackendError, InputError
 from sdk.features.graphs import feature_bundle, needs_feature_graphs
 
 AnySource = Source | ForeignSource | Bundle
-_NEXT_WIDER = {"int8": "fp16", "fp16": "fp32"}
+_NEXT_WIDER = {"int8": "fp16", "int8-cpu": "fp32", "fp16": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _add(variants: Variants, variant: str, options: Options, refused: list[str])
         )
         if requested and not variants.is_foreign:
             raise
-        if not requested or not (wider := _NEXT_WIDER.get(precision_of(variant))):
+        if not requested or not (wider := _NEXT_WIDER.get(variant)):
             refused.append(str(error))
             return None
         refused.append(f"{error}. Falling back to {wider}")

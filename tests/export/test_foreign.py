@@ -94,6 +94,8 @@ def test_a_precision_that_would_ruin_it_falls_back_with_the_reason(tmp_path, mon
     result = embedx("export", path, *NORMALISATION, "--precision", "int8", "--out", out)
     assert "only 0% of its arithmetic" in result.stdout and "Falling back to fp16" in result.stdout
     assert set(Bundle(out).manifest.graphs["delg"].variants) == {"fp32", "fp16"}
+    embedx("export", out, "--precision", "int8", "--only", "cpu", "--out", tmp_path / "cpu")
+    assert set(Bundle(tmp_path / "cpu").manifest.graphs["delg"].variants) == {"fp32"}
 
 
 def test_an_operator_that_tensorrt_lacks_is_named_and_runs_on_onnxruntime(tmp_path):
