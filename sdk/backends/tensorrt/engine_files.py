@@ -138,8 +138,9 @@ def save_engine(
     if lean_plan:
         write_atomically(path.with_suffix(LEAN_PLAN_SUFFIX), lean_plan)
     write_atomically(path, plan)
-    # The first release's engine for this GPU is superseded.
-    earlier = path.with_name(replace(key, gpu=key.gpu.rpartition(" with ")[0]).file_name)
-    earlier.unlink(missing_ok=True)
-    earlier.with_suffix(ENGINE_RECORD_SUFFIX).unlink(missing_ok=True)
+    # The first release's engine for this GPU, whose key ends sooner, is superseded.
+    earlier = path.with_name(replace(key, gpu=key.gpu[: key.gpu.rfind(")") + 1]).file_name)
+    if earlier != path:
+        earlier.unlink(missing_ok=True)
+        earlier.with_suffix(ENGINE_RECORD_SUFFIX).unlink(missing_ok=True)
     return path
