@@ -114,9 +114,7 @@ def _delg(source: Source, draft: Draft) -> Networks:
 def _joint(source: Source, draft: Draft) -> Networks:
     network, joined = _delg(source, draft)[RETRIEVAL_GRAPH], source.checkpoint.notes["joined"]
     assert isinstance(network.module, Extraction)
-    weights = siglip.read_weights(joined["backbone"])
-    width = len(weights["vision_model.post_layernorm.weight"])
-    tower = siglip.ImageTower(weights, background=torch.zeros(width))  # only patches need one
+    tower = siglip.ImageTower.without_background(joined["backbone"])
     module = JointExtraction(network.module, tower, joined["weight"])
     part = SemanticPart(joined["fingerprint"], module.split, joined["weight"])
     _set_settings(draft, replace(draft.manifest.settings_as(RetrievalSettings), semantic=part))

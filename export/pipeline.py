@@ -11,7 +11,7 @@ from export.draft import Draft, exclusive
 from export.errors import ExportError
 from export.foreign.source import ForeignSource
 from export.sources import Source
-from export.templates import find_template
+from export.templates import Template, find_template
 from export.tensorrt.engine import Built, Target, build_engine
 from export.variants import Say, Variants, is_outdated
 from sdk.backends import driver
@@ -102,19 +102,7 @@ def _draft(
         source.check()
         draft = Draft(source.manifest, source)
     else:
-        is_new = True
-        if template is not None:
-            say(f"{source.name}: binding its weights")
-            draft, graphs = template.new_bundle()
-        elif isinstance(source, ForeignSource):
-            draft, graphs = source.new_bundle(say)
-        else:
-            from export.from_torch import new_bundle
-
-            say(f"{source.name}: converting from PyTorch")
-            draft, graphs = new_bundle(source)
-        for graph, model in graphs:
-            Variants(draft, graph, None, say).validate_and_add("fp32", model)
+        draft, is_new = _new_draft(source, template, say), True
 
     wanted = list(precisions)
     if options.only == "cpu":
@@ -134,6 +122,23 @@ def _draft(
         if options.precision and made[0]:
             precisions = list(dict.fromkeys([*precisions, precision_of(made[0])]))
     return draft, refused, precisions
+
+
+def _new_draft(source: Source | ForeignSource, template: Template | None, say: Say) -> Draft:
+    """With its FP32 graphs, which have passed the gate."""
+    if template is not None:
+        say(f"{source.name}: binding its weights")
+        draft, graphs = template.new_bundle()
+    elif isinstance(source, ForeignSource):
+        draft, graphs = source.new_bundle(say)
+    else:
+        from export.from_torch import new_bundle
+
+        say(f"{source.name}: converting from PyTorch")
+        draft, graphs = new_bundle(source)
+    for graph, model in graphs:
+        Variants(draft, graph, None, say).validate_and_add("fp32", model)
+    return draft
 
 
 def _add(variants: Variants, variant: str, options: Options, refused: list[str]) -> str | None:

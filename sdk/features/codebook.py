@@ -32,7 +32,10 @@ class Codebook:
 
     @classmethod
     def read(cls, bundle: Bundle, name: str) -> Codebook:
-        arrays = bundle.arrays(codebook_file(name))
+        return cls.from_arrays(bundle.arrays(codebook_file(name)))
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Codebook:
         return cls(**{part: array.astype(np.float32) for part, array in arrays.items()})
 
     def centres(self, words: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from sdk.matching.colours import colour_histogram
 from sdk.matching.geometry import inlier_evidence
 from sdk.matching.matchers import Map
 from sdk.matching.word_matches import Candidate
+from sdk.preprocess.images import Photo
 from sdk.preprocess.thumbnails import decode_thumbnail
 from sdk.retrieval.model import RetrievalModel
 from sdk.retrieval.verification import Checked, check_appearance, stored_picture
@@ -94,6 +95,12 @@ class Query:
     picture: Picture
     itself: int | None = None  # the row that it was taken from, which is no hit
     words: Words | None = None
+
+    @classmethod
+    def of_photo(cls, photo: Photo, features: QueryFeatures, words: Words | None = None) -> Query:
+        keypoints = features.views[0].features.positions
+        picture = Picture(np.asarray(photo.pixels), photo.pixels.size, keypoints)
+        return cls(features, picture, words=words)
 
 
 @stage("shortlist")

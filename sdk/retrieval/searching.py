@@ -10,7 +10,6 @@ import numpy as np
 
 from sdk._util.threads import Pool
 from sdk.features.extractors import QueryFeatures
-from sdk.matching.alignment import Picture
 from sdk.matching.word_matches import Candidate
 from sdk.preprocess.images import Photo
 from sdk.results import Hit
@@ -39,9 +38,7 @@ class Searching:
         by_words = functools.partial(score_words, self.store, self.where)
         extracted, hits = self.model.extractor.for_query(photos, by_words, self.pool), []
         for photo, features in zip(photos, extracted, strict=True):
-            keypoints = features.views[0].features.positions
-            picture = Picture(np.asarray(photo.pixels), photo.pixels.size, keypoints)
-            hits.append(self._ranked(Query(features, picture, words=words), photo.to_original))
+            hits.append(self._ranked(Query.of_photo(photo, features, words), photo.to_original))
         return hits
 
     def by_stored(self, row: int, record: Record) -> list[Hit] | None:

@@ -136,6 +136,12 @@ class ImageTower(nn.Module):
         self.register_buffer("blur", blur + (1 - blur.sum(dim=1, keepdim=True)) / len(blur))
         self.background = nn.Parameter(background)
 
+    @classmethod
+    def without_background(cls, name: str) -> ImageTower:
+        """For a model that has no use for the text tower, which gives `background`."""
+        weights = read_weights(name)
+        return cls(weights, torch.zeros_like(weights["vision_model.post_layernorm.weight"]))
+
     def tokens(self, image: Tensor) -> Tensor:
         pixels = image.float().permute(0, 3, 1, 2) / 127.5 - 1
         x = self.patches(pixels).flatten(2).transpose(1, 2) + self.positions

@@ -17,7 +17,6 @@ from sdk.bundle.settings import RetrievalSettings
 from sdk.features.codebook import Codebook
 from sdk.features.graphs import FeatureGraphs
 from sdk.features.inputs import load_image
-from sdk.matching.alignment import Picture
 from sdk.matching.feature_types import FEATURE_TYPES
 from sdk.preprocess.thumbnails import encode_thumbnail
 from sdk.retrieval.model import RetrievalModel
@@ -86,8 +85,7 @@ class ServedSearch:
     def _query(self, path: str) -> Query:
         photo = load_image(self._model.settings, path)
         (features,) = self._model.extractor.for_query([photo], lambda _: {}, self._pool)
-        keypoints = features.views[0].features.positions
-        return Query(features, Picture(np.asarray(photo.pixels), photo.pixels.size, keypoints))
+        return Query.of_photo(photo, features)
 
     @contextmanager
     def _store(self, vectors: np.ndarray) -> Iterator[Store]:

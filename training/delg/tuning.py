@@ -158,8 +158,7 @@ class TuningTask:
     @functools.cached_property
     def _search(self) -> ServedSearch:
         settings = RetrievalSettings(attention_threshold=0, local_features="rootsift")
-        parts = self._start.part("codebook.rootsift")
-        codebook = Codebook(**{name: part.astype(np.float32) for name, part in parts.items()})
+        codebook = Codebook.from_arrays(self._start.part("codebook.rootsift"))
         return ServedSearch(settings, codebook, [paths[0] for paths in self._groups], self._queries)
 
     @functools.cached_property

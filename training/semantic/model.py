@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -45,9 +44,8 @@ class VisualPath(nn.Module):
                     f'{_PRETRAINED} needs side = {siglip.SIDE}, pooling = "average" and '
                     "trainable_stages = 0"
                 )
-            weights = siglip.read_weights(_PRETRAINED)
-            width = len(weights["vision_model.post_layernorm.weight"])
-            self.backbone = siglip.ImageTower(weights, torch.zeros(width)).requires_grad_(False)
+            self.backbone = siglip.ImageTower.without_background(_PRETRAINED).requires_grad_(False)
+            width = len(self.backbone.background)
         else:
             self.backbone = build_backbone(
                 config.backbone, backbone_file, [config.side], (), config.trainable_stages
