@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from threading import Barrier
 from typing import Any
 
 import click
@@ -28,6 +29,7 @@ from benchmarks.synthetic import Synthesiser
 from sdk import Retriever
 from sdk._util.arrays import unit_rows
 from sdk._util.files import image_files
+from sdk._util.machine import thread_budget
 from sdk.features.codecs import SiftCodec
 from sdk.preprocess.images import load_photo
 from sdk.store.base import Record, Write
@@ -103,13 +105,13 @@ def vectors(out: Path, real: tuple[Path, ...], count: int) -> None:
 
 
 def _opened(path: Path) -> tuple[float, float]:
-    def search() -> None:
+    def first() -> None:
         with Store(path) as store:
             _, (image, *_) = next(image_pages(store, _BAG_OF))
             with store.reading([]) as reader:
                 assert image.features and reader.nearest(unit_rows(image.features.vector), 10)
 
-    return _seconds(search), peak_megabytes()
+    return _seconds(first), peak_megabytes()
 
 
 def _shortlist(path: Path, queries: np.ndarray, truth: np.ndarray) -> None:
@@ -159,48 +161,61 @@ def _shortlist(path: Path, queries: np.ndarray, truth: np.ndarray) -> None:
 
 
 @main.command()
-@click.argument("out", type=_PATH)
+@click.argument("location")
+@click.argument("count", type=int)
 @click.argument("real", type=_PATH, nargs=-1, required=True)
 @click.option("--wanted", type=_PATH, required=True, help="Real photos for the queries to find.")
-@click.option("--queries", type=_PATH, multiple=True, help="Named like the photos that they show.")
-@click.option("--counts", nargs=2, default=(10_000, 100_000))
-def images(
-    out: Path,
-    real: tuple[Path, ...],
-    wanted: Path,
-    queries: tuple[Path, ...],
-    counts: tuple[int, int],
-) -> None:
-    """Benchmark verified search in a small store and a large one, in the folder OUT."""
+def fill(location: str, count: int, real: tuple[Path, ...], wanted: Path) -> None:
+    """Fill a file or a PostgreSQL schema with COUNT whole images. Repeat it to resume."""
     names = {Path(path).name for path in image_files(wanted)}
     kept = [image for image in _read(real) if Path(image.origin.path or "").name not in names]
-    maker = _synthesiser(kept)
-    paths = [out / f"{count}.db" for count in counts]
-    for path, count in zip(paths, counts, strict=True):
-        if not path.exists():
-            with Retriever(path) as retriever, Store(path) as store:
-                retriever.add(wanted)
-                made = itertools.islice(maker.images(with_points=True), count - len(retriever))
-                for writes in chunked(tqdm(made, total=count), 1024):
-                    store.write(writes)
-
-    asked = [path for folder in queries for path in image_files(folder)]
-    retrievers = [Retriever(path) for path in paths]
-    times, right = np.zeros((2, len(asked))), np.zeros((2, len(asked)))
-    for retriever in retrievers:
+    with Retriever(location) as retriever, Store(location) as store:
+        retriever.add(wanted)
+        start, stop = len(retriever) - len(names), count - len(names)
+        made = itertools.islice(_synthesiser(kept).images(with_points=True), start, stop)
+        for writes in chunked(tqdm(made, initial=start, total=stop), 1024):
+            store.write(writes)
         retriever.build_index()
-    for number, query in enumerate(tqdm(asked)):
-        for which, retriever in enumerate(retrievers):
+
+
+@main.command()
+@click.argument("locations", nargs=-1, required=True)
+@click.option("--queries", type=_PATH, multiple=True, help="Named like the photos that they show.")
+@click.option("--readers", default=1, help="Processes that share the queries, and the cores.")
+def search(locations: tuple[str, ...], queries: tuple[Path, ...], readers: int) -> None:
+    """Time verified searches in filled stores, twice: the first pass may have to read the disk."""
+    asked = [path for folder in queries for path in image_files(folder)]
+    threads = max(thread_budget() // readers, 1)
+    context = multiprocessing.get_context("spawn")
+    for name, location in itertools.product(("first pass", "second pass"), locations):
+        with context.Manager() as manager, ProcessPoolExecutor(readers, context) as pool:
+            work = partial(_searches, location, threads, manager.Barrier(readers))
+            results = list(pool.map(work, [asked[n::readers] for n in range(readers)]))
+        seconds, right, peaks = zip(*results, strict=True)
+        with Store(location) as store:
+            print(
+                f"{store.name}, {len(store)} images of "
+                f"{store.database.size() / len(store) / 1000:.1f} kB, {name}: median "
+                f"{1000 * np.median(np.concatenate(seconds)):.0f} ms, "
+                f"{len(asked) / max(map(sum, seconds)):.1f} a second, "
+                f"top-1 {sum(right) / len(asked):.1%}, peak {max(peaks):.0f} MB"
+            )
+
+
+def _searches(
+    location: str, threads: int, ready: Barrier, queries: list[str]
+) -> tuple[list[float], int, float]:
+    """Each one's seconds, how many were right, and the process's peak megabytes."""
+    seconds, right = [], 0
+    with Retriever(location, threads=threads, read_only=True) as retriever:
+        retriever.search(queries[0])
+        ready.wait()
+        for query in queries:
             start = time.perf_counter()
             best = retriever.search(query)[0]
-            times[which, number] = time.perf_counter() - start
-            right[which, number] = Path(best.id).name == Path(query).name
-    for path, retriever, spent, hits in zip(paths, retrievers, times, right, strict=True):
-        print(
-            f"{len(retriever)} images of {path.stat().st_size / len(retriever) / 1000:.1f} kB: a "
-            f"verified query takes {1000 * np.median(spent):.0f} ms, top-1 {hits.mean():.1%}"
-        )
-    print(f"peak memory: {peak_megabytes():.0f} MB")
+            seconds.append(time.perf_counter() - start)
+            right += Path(best.id).name == Path(query).name
+    return seconds, right, peak_megabytes()
 
 
 @main.command()

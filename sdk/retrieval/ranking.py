@@ -22,7 +22,7 @@ from sdk.preprocess.images import Photo
 from sdk.preprocess.thumbnails import decode_thumbnail
 from sdk.retrieval.model import RetrievalModel
 from sdk.retrieval.verification import Checked, check_appearance, stored_picture
-from sdk.store.asmk import aggregate
+from sdk.store.asmk import query_bag
 from sdk.store.base import Record
 from sdk.store.filters import Filter
 from sdk.store.reader import Reader
@@ -83,8 +83,7 @@ def score_words(
     store: Store, where: Filter, views: Views, count: int = SHORTLIST_SIZE
 ) -> WordScores:
     """The best rows by ASMK. It needs no global vector, so it comes first."""
-    words = np.concatenate([view.words.ravel() for view in views])
-    bag = aggregate(words, np.concatenate([view.signatures.ravel() for view in views]))
+    bag = query_bag([(view.words, view.signatures) for view in views])
     with store.reading(where, vectors=None) as reader:
         return reader.by_words(bag, count)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from sdk._util.arrays import hamming_distance, pack_bits, ranges, unpack_bits
 SELECTIVITY_EXPONENT = 3
 SELECTIVITY_THRESHOLD = 0.125
 
-_SIMILARITY = 1 - np.arange(65) / 32  # of two 64-bit signatures, by their Hamming distance
-_SELECTIVITY = np.where(_SIMILARITY > SELECTIVITY_THRESHOLD, _SIMILARITY**SELECTIVITY_EXPONENT, 0)
+# By the Hamming distance of two 64-bit signatures.
+_SELECTIVITY = (1 - np.arange(65) / 32) ** SELECTIVITY_EXPONENT
+_CHANCE_DISTANCE = round(32 * (1 - SELECTIVITY_THRESHOLD))
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Bag:
 
     words: np.ndarray  # (n,) uint16
     signatures: np.ndarray  # (n,) uint64
+    promise: np.ndarray | None = None  # (n,) of a query: how likely each is to match, relatively
 
 
 def aggregate(words: np.ndarray, signatures: np.ndarray) -> Bag:
@@ -39,6 +42,23 @@ def aggregate(words: np.ndarray, signatures: np.ndarray) -> Bag:
     return Bag(words[starts], merged)
 
 
-def selectivity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """ASMK's selectivity function: signature similarity cubed, or 0 if it is near chance."""
-    return _SELECTIVITY.take(hamming_distance(first, second))
+def query_bag(views: Sequence[tuple[np.ndarray, np.ndarray]]) -> Bag:
+    """From each view's words and signatures: (keypoints, assignments), strongest and nearest first.
+
+    On phone photos of covers, the nearest word matches five times as often as the fifth, and the
+    strongest keypoints three times as often as the weakest.
+    """
+    words, signatures = (np.concatenate([view[n].ravel() for view in views]) for n in (0, 1))
+    promise = [
+        1 / np.outer(np.linspace(1, 3, len(each)), 1 + np.arange(each.shape[1])).ravel()
+        for each, _ in views
+    ]
+    bag = aggregate(words, signatures)
+    return replace(bag, promise=np.bincount(words, np.concatenate(promise))[bag.words])
+
+
+def selectivity(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """ASMK's selectivity function: the pairs that are above chance, and their similarity cubed."""
+    distances = hamming_distance(first, second)
+    close = np.flatnonzero(distances < _CHANCE_DISTANCE)
+    return close, _SELECTIVITY.take(distances.take(close))

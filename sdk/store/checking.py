@@ -110,7 +110,7 @@ def _damaged_parts(
 
 def _check_segments(store: Store, digests: dict[int, int]) -> Iterator[str]:
     with store.transaction() as connection:
-        segments = connection.rows("SELECT segment FROM segments").tolist()
+        segments = connection.rows("SELECT segment FROM segments WHERE size > 0").tolist()
     for segment in segments:
         with store.transaction() as connection:
             is_sound = False
@@ -121,13 +121,13 @@ def _check_segments(store: Store, digests: dict[int, int]) -> Iterator[str]:
 
 
 def _is_sound(connection: Connection, segment: int, digests: dict[int, int]) -> bool:
-    query = "SELECT images, counts FROM segments WHERE segment = ?"
-    if not (found := connection.execute(query, segment)):
+    if not connection.execute("SELECT 1 FROM segments WHERE segment = ?", segment):
         return True  # merged meanwhile
-    images, counts = np.frombuffer(found[0][0], inverted.IMAGE), np.frombuffer(found[0][1], "<u2")
+    images, counts = inverted.header(connection, segment)
     totals, lengths = np.zeros(len(images), np.uint64), np.zeros(len(images), int)
     found_counts = np.zeros(inverted.WORDS, int)
-    for words, each, postings in inverted.posting_chunks(connection, segment):
+    for chunk in inverted.word_chunks():
+        words, each, postings = inverted.read_postings(connection, segment, chunk)
         found_counts[words] = each
         np.add.at(
             totals, postings["image"], _digests(np.repeat(words, each), postings["signature"])

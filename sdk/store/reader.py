@@ -47,8 +47,10 @@ class Reader:
     def by_words(self, bag: Bag, count: int) -> dict[int, float]:
         """The rows with the highest ASMK score, best first, with their scores."""
         rows, scores = self._words(self.connection).scores(self.connection, bag)
-        kept = (scores > 0) & (True if self.allowed is None else np.isin(rows, self.allowed))
-        rows, scores, top_k = rows[kept], scores[kept], 2 * count
+        if self.allowed is not None:
+            kept = np.isin(rows, self.allowed)
+            rows, scores = rows[kept], scores[kept]
+        top_k = 2 * count
         while True:
             min_score = np.partition(scores, -top_k)[-top_k] if top_k < len(rows) else 0
             best = np.flatnonzero(scores >= min_score)

@@ -10,15 +10,16 @@ from sdk._util.arrays import ranges
 from sdk._util.forks import cached_property
 from sdk.store.asmk import Bag, selectivity
 from sdk.store.base import Connection
-from sdk.store.inverted import IMAGE, WORDS, Bags, decode_postings
+from sdk.store.inverted import POSTING, WORDS, Bags, header, read_postings, word_chunks
 from sdk.store.schema import Commit
 
-# A search reads the query's rarest words, which are the most informative, up to this many postings,
-# but always at least this fraction of its words.
-MAX_POSTINGS = 4_000_000
-_MIN_WORD_FRACTION = 0.2
-# 40 MB, for the smallest segments, which cost most per posting to read
-MAX_CACHED_POSTINGS = 4_000_000
+# A search reads the words that promise most for their cost, up to this many postings, but always at
+# least this many words.
+MAX_POSTINGS = 1_500_000
+MIN_WORDS_READ = 200
+_LIST_COST = 100  # of fetching one segment's list, in postings
+# 100 MB, for the smallest segments, which cost most per posting to read
+MAX_CACHED_POSTINGS = 10_000_000
 
 # Scores are divided by the square root of the word counts. Without this floor, chance matches would
 # score high for images with few words.
@@ -28,37 +29,48 @@ _MIN_WORDS = 200
 class _Segment:
     """An immutable segment of the inverted file."""
 
-    def __init__(self, number: int, images: bytes, counts: bytes) -> None:
-        self.images, self.counts = np.frombuffer(images, IMAGE), np.frombuffer(counts, "<u2")
+    def __init__(self, connection: Connection, number: int) -> None:
+        images, self.counts = header(connection, number)
+        self.rows, self.weights = images["row"].copy(), _weights(images)
         self.size = int(self.counts.sum())
-        self._first_key, self._was_searched = number * WORDS, False
+        self._number, self._was_searched = number, False
         self._cached: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
-    def postings(
-        self, connection: Connection, words: np.ndarray, *, cache: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The image index and the signature of each posting of `words`, grouped by word."""
+    def sums(
+        self, connection: Connection, words: np.ndarray, signatures: np.ndarray, *, cache: bool
+    ) -> np.ndarray:
+        """For each image, the selectivity summed over these words of a query."""
         # Cache from the second search on, so that a process that searches once does not pay for it.
         cached = (
             (self._cached or self._read_all(connection)) if cache and self._was_searched else None
         )
         self._cached, self._was_searched = cached, True
+        counts = self.counts[words].astype(int)
+        asked = np.repeat(signatures, counts)
         if cached is not None:
-            starts, images, signatures = cached
-            rows = ranges(starts[words], self.counts[words].astype(int))
-            return images[rows], signatures[rows]
-        keys = (self._first_key + words[self.counts[words] > 0]).tolist()
-        query = "SELECT * FROM postings WHERE key IN ? ORDER BY key"
-        postings = decode_postings(connection.execute(query, keys))[2]
-        return postings["image"], postings["signature"]
+            starts, images, stored = cached
+            places = ranges(starts[words], counts)
+            close, similarity = selectivity(stored.take(places), asked)
+            return np.bincount(images.take(places.take(close)), similarity, len(self.rows))
+        keys = (self._number * WORDS + words[counts > 0]).tolist()
+        found = connection.execute("SELECT data FROM postings WHERE key IN ? ORDER BY key", keys)
+        postings = np.frombuffer(b"".join([data for (data,) in found]), POSTING)
+        close, similarity = selectivity(postings["signature"], asked)
+        return np.bincount(postings["image"][close], similarity, len(self.rows))
 
     def _read_all(self, connection: Connection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        query = "SELECT * FROM postings WHERE key BETWEEN ? AND ? ORDER BY key"
-        postings = decode_postings(
-            connection.execute(query, self._first_key, self._first_key + WORDS - 1)
-        )[2]
-        starts = np.cumsum(self.counts, dtype=np.int32) - self.counts
-        return starts, postings["image"].copy(), postings["signature"].copy()
+        images, signatures = np.empty(self.size, np.uint16), np.empty(self.size, np.uint64)
+        ends = np.cumsum(self.counts, dtype=np.int32)
+        starts = ends - self.counts
+        for chunk in word_chunks():
+            postings = read_postings(connection, self._number, chunk)[2]
+            part = slice(starts[chunk[0]], ends[chunk[-1]])
+            images[part], signatures[part] = postings["image"], postings["signature"]
+        return starts, images, signatures
+
+
+def _weights(images: np.ndarray) -> np.ndarray:
+    return 1 / np.sqrt(images["words"].clip(_MIN_WORDS), dtype=float)
 
 
 @dataclass(frozen=True)
@@ -78,45 +90,37 @@ class WordIndex:
         rows = [row for (row,) in connection.execute("SELECT row FROM bags ORDER BY row")]
         new = [row for row in rows if row not in known.bags]
         bags = known.bags | dict(connection.execute("SELECT * FROM bags WHERE row IN ?", new))
-        numbers = [number for (number,) in connection.execute("SELECT segment FROM segments")]
+        numbers = connection.rows("SELECT segment FROM segments WHERE size > 0").tolist()
         if rows == list(known.bags) and set(numbers) == set(known.segments):
             same = replace(known, commit=latest)  # as after a change of metadata
             vars(same)["_unsealed"] = known._unsealed
             return same
-        query = "SELECT segment, images, counts FROM segments WHERE segment IN ?"
-        found = connection.execute(query, [n for n in numbers if n not in known.segments])
-        segments = {n: known.segments[n] for n in numbers if n in known.segments} | {
-            number: _Segment(number, images, counts) for number, images, counts in found
-        }
+        segments = {n: known.segments.get(n) or _Segment(connection, n) for n in numbers}
         counts = sum((segment.counts for segment in segments.values()), np.zeros(WORDS, int))
         return WordIndex(latest, {row: bags[row] for row in rows}, segments, counts)
 
     def scores(self, connection: Connection, bag: Bag) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and their ASMK scores. Deleted rows are included until compaction."""
-        signature_of, is_query_word = np.zeros(WORDS, np.uint64), np.zeros(WORDS, bool)
-        signature_of[bag.words] = bag.signatures
-        query_words = self._rarest(bag.words)
-        is_query_word[query_words] = True
+        """The rows that score above 0 by ASMK, and their scores. Deleted rows may be among them."""
+        promise = np.ones(len(bag.words)) if bag.promise is None else bag.promise
+        chosen = self._worth_reading(bag.words, promise)
+        asked, signatures = bag.words[chosen].astype(np.int64), bag.signatures[chosen]
+        signature_of, is_asked = np.zeros(WORDS, np.uint64), np.zeros(WORDS, bool)
+        signature_of[asked], is_asked[asked] = signatures, True
 
-        images, image_indices, words, signatures = self._unsealed
-        shared = np.flatnonzero(is_query_word.take(words))
-        similarity = selectivity(signatures[shared], signature_of.take(words[shared]))
-        parts, sums = [images], [np.bincount(image_indices[shared], similarity, len(images))]
-        query_signatures, total_size = signature_of[query_words], 0
+        images, image_indices, words, stored = self._unsealed
+        shared = np.flatnonzero(is_asked.take(words))
+        close, similarity = selectivity(stored[shared], signature_of.take(words[shared]))
+        sums = np.bincount(image_indices[shared[close]], similarity, len(images))
+        parts, total_size = [_scored(images["row"], _weights(images), sums)], 0
         for segment in sorted(self.segments.values(), key=lambda segment: segment.size):
             total_size += segment.size
-            image_indices, signatures = segment.postings(
-                connection, query_words, cache=total_size <= MAX_CACHED_POSTINGS
-            )
-            similarity = selectivity(
-                signatures, np.repeat(query_signatures, segment.counts[query_words])
-            )
-            parts.append(segment.images)
-            sums.append(np.bincount(image_indices, similarity, len(segment.images)))
+            cache = total_size <= MAX_CACHED_POSTINGS
+            sums = segment.sums(connection, asked, signatures, cache=cache)
+            parts.append(_scored(segment.rows, segment.weights, sums))
 
-        images, total = np.concatenate(parts), np.concatenate(sums)
-        sizes = images["words"].clip(_MIN_WORDS) * float(max(len(bag.words), 5 * _MIN_WORDS))
-        return images["row"], total / np.sqrt(sizes) * (len(bag.words) / max(len(query_words), 1))
+        rows, scores = map(np.concatenate, zip(*parts, strict=True))
+        read = promise[chosen].sum() / promise.sum() if len(chosen) else 1
+        return rows, scores / (read * max(len(bag.words), 5 * _MIN_WORDS) ** 0.5)
 
     @cached_property
     def _unsealed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -129,10 +133,18 @@ class WordIndex:
             bags.entries["signature"],
         )
 
-    def _rarest(self, words: np.ndarray) -> np.ndarray:
-        if self.counts[words].sum() <= MAX_POSTINGS:
-            return words.astype(np.int64)
-        order = np.argsort(self.counts[words], kind="stable")
-        within = np.searchsorted(np.cumsum(self.counts[words][order]), MAX_POSTINGS, "right")
-        kept = max(int(within), int(_MIN_WORD_FRACTION * len(words)))
-        return np.sort(words[order[:kept]]).astype(np.int64)
+    def _worth_reading(self, words: np.ndarray, promise: np.ndarray) -> np.ndarray:
+        """Indices into `words`, in order."""
+        if (counts := self.counts[words]).sum() <= MAX_POSTINGS:
+            return np.arange(len(words))
+        costs = counts + _LIST_COST * len(self.segments)
+        order = np.argsort(costs / promise, kind="stable")
+        within = int(np.searchsorted(np.cumsum(costs[order]), MAX_POSTINGS, "right"))
+        return np.sort(order[: max(within, MIN_WORDS_READ)])
+
+
+def _scored(
+    rows: np.ndarray, weights: np.ndarray, sums: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    found = np.flatnonzero(sums > 0)
+    return rows.take(found), sums.take(found) * weights.take(found)

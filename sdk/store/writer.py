@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sdk.store import derived, inverted, schema, thumbnails
+from sdk.store import compaction, derived, inverted, schema, thumbnails
 from sdk.store.base import Connection, Record, Write
 
 _INSERT_IMAGE = """
@@ -108,7 +108,7 @@ class Writer:
         for column, blobs in self._checksummed.items():
             derived.write_checksums(self.connection, column, blobs)
         thumbnails.write(self.connection, self._thumbnails)
-        inverted.compact(self.connection, self._segments_with_deletions, self._new_number)
+        compaction.compact(self.connection, self._segments_with_deletions, self._new_number)
         schema.add_commit(self.connection, self._new_number(), self._images, self._removed)
 
     def _new_number(self) -> int:

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import sdk
-from sdk.store import inverted
+from sdk.store import compaction
 
 PICTURES, SHARED = 6, ["shared 0", "shared 1"]
 
@@ -104,7 +104,7 @@ def forked(actor):
 
 
 def main(location, model, seconds, seed="0", role="first"):
-    inverted.SEALED_IMAGES, inverted.MERGED_IMAGES = 4, 16
+    compaction.SEALED_IMAGES, compaction.MERGED_IMAGES, compaction.LARGEST_IMAGES = 4, 8, 31
     other = [sys.executable, "-m", __spec__.name, location, model, seconds, seed, "second"]
     second = subprocess.Popen(other) if role == "first" else None
     with sdk.Embedder(model) as embedder:

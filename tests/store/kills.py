@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 
-from sdk.store import inverted
+from sdk.store import compaction
 from sdk.store.checking import faults
 from tests.store.made_up import KIND, by_words, contents, features, open_store, write
 
@@ -34,7 +34,7 @@ def keep_writing(location, first, pipe):
 
 
 def main(location, kills):
-    inverted.SEALED_IMAGES, inverted.MERGED_IMAGES = 4, 16
+    compaction.SEALED_IMAGES, compaction.MERGED_IMAGES, compaction.LARGEST_IMAGES = 4, 8, 31
     state, number, rng = {}, 0, np.random.default_rng(0)
     for _ in range(kills):
         reading, writing = os.pipe()

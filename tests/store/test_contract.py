@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from sdk import Retriever, StoreError
-from sdk.store import inverted, memory_index, postgres, reader, words
+from sdk.store import compaction, inverted, memory_index, postgres, reader, words
 from sdk.store.asmk import selectivity
 from sdk.store.checking import faults
 from sdk.store.schema import TEXT_VECTORS
@@ -36,7 +36,7 @@ SHOPS = st.sampled_from(["north", "south", 1, True, None, "\0" + "long " * 2000]
 
 def shared_words(first, second):
     _, i, j = np.intersect1d(first.words, second.words, return_indices=True)
-    return selectivity(first.signatures[i], second.signatures[j]).sum()
+    return selectivity(first.signatures[i], second.signatures[j])[1].sum()
 
 
 class StoreMachine(RuleBasedStateMachine):
@@ -109,15 +109,40 @@ class StoreMachine(RuleBasedStateMachine):
 @pytest.fixture
 def small_segments(monkeypatch):
     """So that segments are sealed, merged and thinned, and filters are narrow or broad."""
-    monkeypatch.setattr(inverted, "SEALED_IMAGES", 2)
-    monkeypatch.setattr(inverted, "MERGED_IMAGES", 6)
-    monkeypatch.setattr(inverted, "_MERGE_CHUNK_WORDS", 1 << 15)
+    monkeypatch.setattr(compaction, "SEALED_IMAGES", 2)
+    monkeypatch.setattr(compaction, "MERGED_IMAGES", 4)
+    monkeypatch.setattr(compaction, "LARGEST_IMAGES", 11)
+    monkeypatch.setattr(inverted, "_CHUNK_WORDS", 1 << 15)
     monkeypatch.setattr(reader, "MAX_EXACT_ROWS", 2)
 
 
 def test_any_sequence_of_changes_gives_what_brute_force_does(new_location, small_segments):
     limits = settings(max_examples=15, stateful_step_count=30)
     run_state_machine_as_test(lambda: StoreMachine(new_location()), settings=limits)
+
+
+def test_a_large_merge_is_spread_over_writes_and_changes_no_score(new_location, small_segments):
+    location, alive, query, sizes = new_location(), set(), features(0).bag, set()
+    unfinished = 0
+    with open_store(location) as store, open_store(location) as other:
+        for n in [*range(1, 50), *range(1, 50, 2), *range(2, 50, 2)]:
+            if n in alive:
+                store.remove([str(n)])
+            else:
+                store.write([write(str(n), n)])
+            alive ^= {n}
+            sums = {str(n): shared_words(features(n).bag, query) / 200_000**0.5 for n in alive}
+            assert by_words(other, query, 99) == pytest.approx({k: s for k, s in sums.items() if s})
+            if store.setting(compaction.MERGE):
+                unfinished += 1
+                assert not faults(other, KIND.bag, lambda _: None)
+            with store.transaction() as connection:
+                sizes |= set(connection.rows("SELECT size FROM segments").tolist())
+        assert unfinished > 10 and {0, 2, 4, 8} <= sizes and max(sizes) <= 11
+        with store.transaction() as connection:
+            used = set(connection.rows("SELECT key FROM postings") // inverted.WORDS)
+        merge = store.setting(compaction.MERGE)
+        assert used <= ({*merge["old"], merge["new"]} if merge else set())
 
 
 def test_an_approximate_index_finds_the_neighbours_and_k_hits_under_any_filter(
@@ -148,6 +173,7 @@ def test_a_large_inverted_file_is_read_by_its_rarest_words(
         store.write(write(str(n), n) for n in range(40))
         everything = by_words(store, features(7).bag)
         monkeypatch.setattr(words, "MAX_POSTINGS", 60)
+        monkeypatch.setattr(words, "MIN_WORDS_READ", 5)
         within_budget = by_words(store, features(7).bag)
     assert len(within_budget) < len(everything)
     assert within_budget["7"] == pytest.approx(everything["7"])

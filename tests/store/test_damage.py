@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sdk import Retriever, StoreError
-from sdk.store import inverted
+from sdk.store import compaction
 from sdk.store.store import Store
 from tests.helpers import sample
 
@@ -23,7 +23,7 @@ QUERY = sample("coffee.png", 128)
 def sound(tiny, tmp_path_factory):
     path, names = tmp_path_factory.mktemp("sound") / "s.db", ["coffee", "chelsea", "camera"]
     with pytest.MonkeyPatch.context() as patch, Retriever(path, tiny) as retriever:
-        patch.setattr(inverted, "SEALED_IMAGES", 2)
+        patch.setattr(compaction, "SEALED_IMAGES", 2)
         images = {name: sample(f"{name}.png", 128) for name in names}
         retriever.add(images, {name: {"name": name, "more": {"nested": 1}} for name in names})
         with Store(path) as store:
