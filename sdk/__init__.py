@@ -10,6 +10,7 @@ from sdk.errors import BackendError, BundleError, Error, ImageError, InputError,
 from sdk.gallery import Gallery
 from sdk.preprocess.sources import ImageSource
 from sdk.results import AddReport, Classification, Failure, Hit, Item, PruneReport, Spot, Verdict
+from sdk.retrieval.query_features import Features
 from sdk.retrieval.tracker import Tracker
 from sdk.retriever import Retriever
 from sdk.verifier import Verifier
@@ -25,6 +26,7 @@ __all__ = [
     "Embedder",
     "Error",
     "Failure",
+    "Features",
     "Gallery",
     "Hit",
     "ImageError",

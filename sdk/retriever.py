@@ -40,6 +40,7 @@ from sdk.retrieval.frames import FrameSearch
 from sdk.retrieval.indexing import Indexing
 from sdk.retrieval.model import RetrievalModel
 from sdk.retrieval.preparing import Job, Prepared, Workers, prepare
+from sdk.retrieval.query_features import Features, unpack
 from sdk.retrieval.searching import Searching
 from sdk.retrieval.store_models import check_same, choose_bundle, record_of
 from sdk.retrieval.stored_photos import load_as_added
@@ -207,7 +208,7 @@ class Retriever(Catalogue):
     @logged("Retriever.search")
     def search(
         self,
-        image: ImageSource,
+        image: ImageSource | Features,
         k: int = 10,
         *,
         where: Where | None = None,
@@ -219,7 +220,7 @@ class Retriever(Catalogue):
         """Find the stored images that show the object in `image`.
 
         Args:
-            image: The query.
+            image: The query, or what `extract` made of it.
             k: The number of hits to return.
             where: Metadata that a hit must have. A list means any of its values.
             box: (x0, y0, x1, y1) to crop the query to.
@@ -232,12 +233,35 @@ class Retriever(Catalogue):
 
         Raises:
             ImageError: The image cannot be read.
-            InputError: `k`, `where` or `box` is of the wrong kind.
+            InputError: `k`, `where` or `box` is of the wrong kind, or features are another model's.
             StoreError: The store cannot be read.
         """
         searching = self._searching(k, where, group_by, verify)
         words = None if text is None else self._words(text)
-        return self._pool.run(lambda: searching.by_photos([self._load(image, box)], words)[0])
+        if not isinstance(image, Features):
+            return self._pool.run(lambda: searching.by_photos([self._load(image, box)], words)[0])
+        if box is not None:
+            raise InputError(f"box={box!r} cannot crop features; pass it to extract")
+        return self._pool.run(searching.by_features, *unpack(image, self._record), words)
+
+    @logged("Retriever.extract")
+    def extract(self, image: ImageSource, *, box: Sequence[float] | None = None) -> Features:
+        """Compute a query's features once, to search several stores or filters with.
+
+        Args:
+            image: The query.
+            box: (x0, y0, x1, y1) to crop the query to.
+
+        Returns:
+            What `search` takes in place of the image.
+
+        Raises:
+            ImageError: The image cannot be read.
+            InputError: `box` is of the wrong kind.
+        """
+        photo, extractor = self._pool.run(self._load, image, box), self._model.extractor
+        (extracted,) = self._pool.run(extractor.for_query, [photo], lambda _: {}, self._pool)
+        return Features(self._record, photo, extracted)
 
     @logged("Retriever.search_many")
     def search_many(

@@ -9,12 +9,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tqdm import tqdm
 
 from benchmarks.accuracy.retrieval import Searcher
 from benchmarks.speed.workload import Workload, frames
+from export.samples import GATE_TEXTS
 from sdk import Embedder, Retriever, Verifier
 from sdk.backends.gate import compare
 from sdk.backends.select import Request, open_backend
@@ -51,6 +52,16 @@ class Contender(Protocol):
 
     def accuracy(self) -> float | None:
         """The lowest mean cosine of an output to PyTorch's, on the bundle's reference inputs."""
+
+
+@runtime_checkable
+class Retrieving(Protocol):
+    def first_hits(self) -> list[str | None]:
+        """For each of the workload's queries, the file that comes first."""
+
+
+def first_hits(setting: Setting, searcher: Searcher) -> list[str | None]:
+    return [searcher.search(query)[0].path for query in setting.workload.queries]
 
 
 def cycling_job(
@@ -131,6 +142,9 @@ class _Retrieving(_Ours):
             ],
         } | jobs
 
+    def first_hits(self) -> list[str | None]:
+        return first_hits(self._setting, self._retriever)
+
 
 class _Embedding(_Ours):
     def __init__(self, setting: Setting) -> None:
@@ -143,7 +157,10 @@ class _Embedding(_Ours):
         array = self._embedder.bundle.reference(IMAGE_GRAPH)[0]["image"][0]
         return image_jobs(self._setting, self._embedder.embed_images) | {
             ("embed array", 1): lambda: self._embedder.embed_images([array]),
-            ("embed text", 1): lambda: self._embedder.embed_texts(["a red bus in the rain"]),
+            **{
+                ("embed text", batch): cycling_job(GATE_TEXTS, batch, self._embedder.embed_texts)
+                for batch in self._setting.batches
+            },
         }
 
 

@@ -21,7 +21,7 @@ from sdk.errors import BackendError
 MONITORS = Path("/sys/bus/i2c/drivers/ina3221")
 _PACKAGES = (
     "embedx numpy pillow opencv-python-headless onnxruntime onnxruntime-gpu tensorrt tensorrt-rtx"
-    " torch transformers openvino"
+    " torch transformers openvino nncf pycolmap"
 ).split()
 _INT8_AND_BF16 = "avx2 avx_vnni avx512_vnni avx512_bf16 amx_int8 asimddp i8mm".split()
 _SAMPLE_SECONDS = 0.1

@@ -17,7 +17,7 @@ import psutil
 from tqdm import tqdm
 
 from benchmarks.speed import peers
-from benchmarks.speed.contenders import OURS, Contender, Jobs, Setting, fill_store
+from benchmarks.speed.contenders import OURS, Contender, Jobs, Retrieving, Setting, fill_store
 from benchmarks.speed.hardware import power_samples
 from benchmarks.speed.results import Row
 from sdk._util import timing
@@ -66,6 +66,13 @@ def _accuracy() -> float | None:
     return _WORKER_STATE["contender"].accuracy()
 
 
+def _top_1(answers: list[str]) -> float | None:
+    if not isinstance(contender := _WORKER_STATE["contender"], Retrieving):
+        return None
+    pairs = zip(contender.first_hits(), answers, strict=True)
+    return 100 * float(np.mean([first == answer for first, answer in pairs]))
+
+
 def peak_megabytes() -> float:
     """Peak resident memory. Not `ru_maxrss`, which starts at the parent process's peak."""
     with contextlib.suppress(OSError):
@@ -94,6 +101,7 @@ class _Process:
             raise
         self.load_seconds = time.perf_counter() - start
         self.samples = {job: _Samples() for job in self.call(_list_jobs)}
+        self.top_1 = self.call(_top_1, setting.workload.answers)  # before indexing adds duplicates
 
     def call(self, work: Callable[..., Any], *arguments: object) -> Any:
         return self._pool.submit(work, *arguments).result()
@@ -176,6 +184,7 @@ def _rows(model: str, process: _Process) -> Iterator[Row]:
             peak_mb=samples.megabytes,
             load_s=process.load_seconds,
             cosine=accuracy,
+            top_1=process.top_1 if job == "search" else None,
             watts=float(np.mean(samples.watts)) if samples.watts else None,
             stages_ms={name: 1000 * total / items for name, total in samples.stages.items()},
         )

@@ -18,7 +18,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.speed.contenders import Contender, Jobs, Setting, image_jobs, retrieval_jobs
+from benchmarks.speed.colmap import Colmap
+from benchmarks.speed.contenders import (
+    Contender,
+    Jobs,
+    Setting,
+    first_hits,
+    image_jobs,
+    retrieval_jobs,
+)
 from benchmarks.speed.workload import Workload
 from engines.backbones import BACKBONES
 from sdk import embedder, retriever
@@ -158,6 +166,9 @@ class _RetrievalBaseline:
         self._peer.add({path: path for path in self._setting.workload.small})
         return retrieval_jobs(self._setting, self._peer)
 
+    def first_hits(self) -> list[str | None]:
+        return first_hits(self._setting, self._peer)
+
     def accuracy(self) -> None:
         """Not comparable: it runs a different network."""
 
@@ -170,6 +181,8 @@ def installed_peers(bundle: Bundle) -> dict[str, Callable[[Setting], Contender]]
     name, task = bundle.manifest.name, bundle.manifest.task
     if name == retriever.DEFAULT_MODEL and has("torch", "transformers"):
         peers["the retrieval peer"] = _RetrievalBaseline
+    if name == retriever.DEFAULT_MODEL and has("pycolmap"):
+        peers["COLMAP"] = Colmap
     if name == embedder.DEFAULT_MODEL and has("torch", "transformers"):
         peers["transformers in FP32"] = functools.partial(_Transformers, half=False)
         peers["transformers in 16 bits"] = functools.partial(_Transformers, half=True)

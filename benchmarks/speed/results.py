@@ -30,6 +30,7 @@ class Row:
     peak_mb: float | None = None  # resident, up to the end of this job
     load_s: float | None = None  # from starting the process to its first result
     cosine: float | None = None
+    top_1: float | None = None  # percent of the queries
     watts: float | None = None
     stages_ms: dict[str, float] = field(default_factory=dict)  # for one item
 
@@ -65,6 +66,7 @@ _COLUMNS = {
     "peak MB": ("peak_mb", 0),
     "load s": ("load_s", 1),
     "cosine": ("cosine", 4),
+    "top-1": ("top_1", 1),
     "watts": ("watts", 1),
 }
 

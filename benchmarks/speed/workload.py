@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
@@ -27,17 +28,19 @@ class Workload:
     folder: Path
     small: list[str]
     large: list[str]  # 12 megapixels, with a photo's detail all over
-    queries: list[str]  # small ones, tilted and dimmed
+    queries: list[str]  # the user's, or small ones that are tilted and dimmed
+    answers: list[str]  # for each query, the one of `small` that it shows
 
 
-def make_workload(folder: Path, photos: Path | None, count: int = STORED) -> Workload:
-    if photos is None:
+def make_workload(folder: Path, photos: Sequence[Path], count: int = STORED) -> Workload:
+    paths = [path for each in photos for path in image_files(each)]
+    if not photos:
         pictures = [_dead_leaves(np.random.default_rng(seed)) for seed in range(count)]
-    elif len(paths := list(image_files(photos))) >= count:
+    elif len(paths) >= count:
         chosen = paths[:: len(paths) // count][:count]
         pictures = [load_photo(path, max_side=max(_SMALL)).pixels for path in chosen]
     else:
-        raise InputError(f"{photos} holds {len(paths)} photos; pass a folder of at least {count}")
+        raise InputError(f"there are {len(paths)} photos in {photos[0]}; pass at least {count}")
 
     def saved(kind: str, images: list[Image.Image]) -> list[str]:
         paths = [str(folder / f"{kind}{number}.jpg") for number in range(len(images))]
@@ -45,12 +48,28 @@ def make_workload(folder: Path, photos: Path | None, count: int = STORED) -> Wor
             image.save(path, quality=_QUALITY)
         return paths
 
+    step = max(1, count // _QUERIES)
     queries = [
         picture.rotate(15, Image.Resampling.BICUBIC, fillcolor="grey").point(lambda v: 0.8 * v)
-        for picture in pictures[:: max(1, count // _QUERIES)]
+        for picture in pictures[::step]
     ]
     large = saved("large", [_tiled(pictures), _tiled(pictures[::-1])])
-    return Workload(folder, saved("small", pictures), large, saved("query", queries))
+    small = saved("small", pictures)
+    return Workload(folder, small, large, saved("query", queries), small[::step])
+
+
+def with_queries(workload: Workload, photos: Sequence[Path], queries: Path) -> Workload:
+    """All of `photos` are stored, as they are. A query shows the one that has its name."""
+    stored = [path for folder in photos for path in image_files(folder)]
+    by_name, asked = {Path(path).stem: path for path in stored}, list(image_files(queries))
+    unknown = [path for path in asked if Path(path).stem not in by_name]
+    if unknown or not asked:
+        raise InputError(
+            f"{unknown[0] if asked else queries} shows none of the photos; "
+            "give each query the file name of the photo that it shows"
+        )
+    answers = [by_name[Path(path).stem] for path in asked]
+    return replace(workload, small=stored, queries=asked, answers=answers)
 
 
 def frames(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -37,7 +37,10 @@ if TYPE_CHECKING:
 )
 @click.option("--seconds", type=click.FloatRange(0), default=4.0, help="Time per row. Default: 4.")
 @click.option("--peers", is_flag=True, help="Add the other runtimes that are installed.")
-@click.option("--photos", type=FOLDER, help="Use these (120 or more), not generated images.")
+@click.option(
+    "--photos", type=FOLDER, multiple=True, help="Use these (120 or more), not generated images."
+)
+@click.option("--queries", type=FOLDER, help="Search with these, each named like its photo.")
 @click.option("--out", type=NEW_FILE, help="Save the run, as .json.")
 @click.option("--chart", type=NEW_FILE, help="Draw it, as .svg.")
 @click.option("--compare", type=EXISTING, nargs=2, metavar="BEFORE AFTER", help="Two saved runs.")
@@ -48,7 +51,8 @@ def bench(
     batches: tuple[int, ...],
     seconds: float,
     peers: bool,
-    photos: Path | None,
+    photos: tuple[Path, ...],
+    queries: Path | None,
     out: Path | None,
     chart: Path | None,
     compare: tuple[Path, Path] | None,
@@ -80,6 +84,8 @@ def bench(
     run = results.Run(hardware.describe(request.threads, request.gpu_index), [])
     with tempfile.TemporaryDirectory() as folder, running_clock() as tell:
         files = workload.make_workload(Path(folder), photos, workload.STORED)
+        if queries:
+            files = workload.with_queries(files, photos, queries)
         for bundle in bundles:
             setting = contenders.Setting(bundle.path, request, files, sorted(set(batches)))
             run.rows.extend(measuring.measure(setting, seconds, peers, tell))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,6 +40,12 @@ class Searching:
         for photo, features in zip(photos, extracted, strict=True):
             hits.append(self._ranked(Query.of_photo(photo, features, words), photo.to_original))
         return hits
+
+    def by_features(
+        self, photo: Photo, features: QueryFeatures, words: TextQuery | None
+    ) -> list[Hit]:
+        scored = replace(features, word_scores=score_words(self.store, self.where, features.views))
+        return self._ranked(Query.of_photo(photo, scored, words), photo.to_original)
 
     def by_stored(self, row: int, record: Record) -> list[Hit] | None:
         """None if the row is gone."""

@@ -45,16 +45,18 @@ def aggregate(words: np.ndarray, signatures: np.ndarray) -> Bag:
 def query_bag(views: Sequence[tuple[np.ndarray, np.ndarray]]) -> Bag:
     """From each view's words and signatures: (keypoints, assignments), strongest and nearest first.
 
-    On phone photos of covers, the nearest word matches five times as often as the fifth, and the
-    strongest keypoints three times as often as the weakest.
+    On phone photos of covers, the nearest word matches over five times as often as the fifth, and
+    the strongest keypoints over three times as often as the weakest.
     """
     words, signatures = (np.concatenate([view[n].ravel() for view in views]) for n in (0, 1))
     promise = [
         1 / np.outer(np.linspace(1, 3, len(each)), 1 + np.arange(each.shape[1])).ravel()
         for each, _ in views
     ]
-    bag = aggregate(words, signatures)
-    return replace(bag, promise=np.bincount(words, np.concatenate(promise))[bag.words])
+    # A word's best keypoint speaks for it: the many of a repeated pattern are no likelier to match.
+    bag, best = aggregate(words, signatures), np.zeros(int(words.max(initial=0)) + 1)
+    np.maximum.at(best, words, np.concatenate(promise))
+    return replace(bag, promise=best[bag.words])
 
 
 def selectivity(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

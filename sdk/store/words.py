@@ -15,9 +15,9 @@ from sdk.store.schema import Commit
 
 # A search reads the words that promise most for their cost, up to this many postings, but always at
 # least this many words.
-MAX_POSTINGS = 1_500_000
+MAX_POSTINGS = 2_000_000
 MIN_WORDS_READ = 200
-_LIST_COST = 100  # of fetching one segment's list, in postings
+_LIST_COST = 50  # of fetching one segment's list, in postings
 # 100 MB, for the smallest segments, which cost most per posting to read
 MAX_CACHED_POSTINGS = 10_000_000
 

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,22 @@ def test_another_view_of_an_object_is_found_and_verified_alone(shop):
     assert [hit.verified for hit in hits] == [True] + [False] * 4
     assert [hit.outline for hit in hits[1:]] == [None] * 4
     assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
+
+
+def test_features_stand_for_their_image_in_any_store_of_their_model(shop, tmp_path):
+    photo, box = sample("motorcycle_right.png", 400), (20, 10, 380, 250)
+    features = pickle.loads(pickle.dumps(shop.extract(photo, box=box)))
+    with Retriever(tmp_path / "other.db") as other:
+        other.add({"cat": sample("chelsea.png"), "bike": sample("motorcycle_left.png")})
+        for store in (shop, other):
+            direct, kept = store.search(photo, box=box), store.search(features)
+            assert [(h.id, h.score) for h in kept] == [(h.id, h.score) for h in direct]
+            assert kept[0].verified and np.array_equal(kept[0].outline, direct[0].outline)
+    with pytest.raises(InputError, match="pass it to extract"):
+        shop.search(features, box=box)
+    delg = Retriever(tmp_path / "delg.db", local_features="delg")
+    with delg, pytest.raises(InputError, match="with the image itself"):
+        delg.search(features)
 
 
 @pytest.mark.parametrize("turns", range(4))
