@@ -23,6 +23,9 @@ EVEN_INLIERS = 14
 ENOUGH_INLIERS = 56  # more say nothing more: a reworded pack has hundreds
 MAX_CROWDING = 4
 SURE_INLIERS = 12  # from which a fit is no accident, and appearance decides
+# A fit that spans too little to verify by geometry may be a shared logo. It may also be a plain
+# pack with one label, so it counts if it is firm and the whole object looks right by a margin.
+NARROW_INLIERS, NARROW_COVERAGE, NARROW_LOG_ODDS = 20, 0.025, 1.0
 
 # The more alike two views are, the surer it is that one textured object's keypoints would match.
 ALIKE_LOG_ODDS = 4.0
@@ -63,6 +66,16 @@ def match_log_odds(match: GeometricMatch, appearance: float) -> float:
     return appearance + math.log(min(match.inliers, ENOUGH_INLIERS) / EVEN_INLIERS / crowding)
 
 
+def is_verified(match: GeometricMatch, appearance: float) -> bool:
+    if match.verified:
+        return match_log_odds(match, appearance) >= 0
+    return (
+        match.inliers >= NARROW_INLIERS
+        and coverage(match.stored, match.stored_size) >= NARROW_COVERAGE
+        and match_log_odds(match, appearance) >= NARROW_LOG_ODDS
+    )
+
+
 def log_odds(
     prior: float,
     keypoints: int,
@@ -78,7 +91,7 @@ def log_odds(
     # Few inliers often mean an object that is not flat, which aligns badly: the prior then counts.
     prior_weight = min(SURE_INLIERS / match.inliers, 1)
     aligned = match_log_odds(match, appearance) + prior_weight * max(prior, 0)
-    if match.inliers >= SURE_INLIERS and not match.verified:
+    if match.inliers >= SURE_INLIERS and not (match.verified or is_verified(match, appearance)):
         aligned = min(aligned, prior)  # one matching patch, such as a logo, proves nothing
     trust = min(max((match.inliers - MIN_INLIERS + 1) / (SURE_INLIERS - MIN_INLIERS + 1), 0), 1)
     return trust * aligned + (1 - trust) * unmatched

@@ -40,7 +40,8 @@ DOUBTFUL_INLIERS = 4
 APPEARANCE_WEIGHT, APPEARANCE_RANGE = 0.04, (-3, 3)
 OVERLAP_WEIGHT = 0.3  # of several views of a scene, the nearest comes first
 CENTRE_EVIDENCE = 0.2  # of several verified objects, a photo is of the one at its centre
-COLOUR_WEIGHT = 0.3
+COLOUR_WEIGHT = 0.4
+WEAK_FIT_WEIGHT = 0.5  # where colour has a say too: such a fit may be of a shared background
 TEXT_WEIGHT, SURPLUS_WEIGHT = 5.0, 0.2  # with words too: of their cosine; of a score past 1
 
 QUERY_EXPANSION_HITS = 5
@@ -212,7 +213,9 @@ def verify_candidates(
     # DINOv2 is trained to ignore colour. A vector with a semantic part already holds it.
     if model.settings.semantic is None and not any(each.verified for each in checked.values()):
         others = [thumbnails.get(row) for row in listed.rows[nearest].tolist()]
-        evidence[nearest] += COLOUR_WEIGHT * _colour_similarities(picture.pixels, others)
+        if (colours := _colour_similarities(picture.pixels, others)) is not None:
+            evidence *= WEAK_FIT_WEIGHT
+            evidence[nearest] += COLOUR_WEIGHT * colours
     return checked, evidence
 
 
@@ -229,12 +232,12 @@ def _match_evidence(checked: Checked, size: tuple[int, int]) -> float:
 
 
 @stage("appearance")
-def _colour_similarities(query: np.ndarray, thumbnails: list[bytes | None]) -> np.ndarray:
-    """Above the least similar one's. All 0 unless every picture is there and has colour."""
+def _colour_similarities(query: np.ndarray, thumbnails: list[bytes | None]) -> np.ndarray | None:
+    """Above the least similar one's. None unless every picture is there and has colour."""
     histograms = []
     for pixels in (query, *map(decode_thumbnail, thumbnails)):
         if pixels is None or (histogram := colour_histogram(pixels)) is None:
-            return np.zeros(len(thumbnails))
+            return None
         histograms.append(histogram)
     similarities = np.stack(histograms[1:]) @ histograms[0]
     return similarities - similarities.min()

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from more_itertools import chunked, flatten
 
+from sdk._util.forks import cached_property
 from sdk._util.timing import stage
 from sdk.matching.alignment import NO_PIXELS, Picture
 from sdk.matching.geometry import GeometricMatch, relate
 from sdk.matching.matchers import Map
-from sdk.matching.verdict import can_align, match_log_odds
+from sdk.matching.verdict import can_align, is_verified
 from sdk.matching.word_matches import Candidate
 from sdk.preprocess.thumbnails import decode_thumbnail
 from sdk.retrieval.model import RetrievalModel
@@ -30,12 +31,9 @@ class Checked:
     match: GeometricMatch
     appearance: float | None  # log odds; None if the fit is too weak to align by
 
-    @property
+    @cached_property
     def verified(self) -> bool:
-        looks_right = (
-            self.appearance is not None and match_log_odds(self.match, self.appearance) >= 0
-        )
-        return self.match.verified and looks_right
+        return self.appearance is not None and is_verified(self.match, self.appearance)
 
 
 @stage("appearance")
@@ -82,7 +80,7 @@ def check_appearance(
         if (related := relate(matches[row], matches[rival]))
     }
     for row, score in compare(contests).items():
-        if match_log_odds(matches[row], score) < 0:
+        if not is_verified(matches[row], score):
             checked[row] = replace(checked[row], appearance=score)
     return checked
 

@@ -5,8 +5,15 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from sdk.preprocess.images import load_photo
+
 WORKING_SIDE = 640  # photos are downscaled to this longest side as they are loaded
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], np.float32)
+
+
+def load_square(path: str, side: int) -> np.ndarray:
+    """As a search gives it to the network."""
+    return load_photo(path, max_side=WORKING_SIDE).resize_square(side)
 
 
 def view_pair(
@@ -27,6 +34,23 @@ def view_pair(
         _relight(_paste(photo, snapshot, clutter, side), rng, strength=1.0),
     ]
     return np.stack(views), np.stack([catalogue, snapshot]).astype(np.float32)
+
+
+def transplanted(photo: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The middle of a square `photo`, turned and relit, over the middle of `other`.
+
+    An object is often photographed in one place only, which must not come to stand for it.
+    """
+    side = len(photo)
+    mask = np.zeros((side, side), np.float32)
+    axes = np.rint(side * rng.uniform((0.17, 0.28), (0.3, 0.45))).astype(int).tolist()
+    cv2.ellipse(mask, (side // 2, side // 2), axes, 0, 0, 360, 1, -1)
+    mask = cv2.GaussianBlur(mask, (0, 0), side / 60)
+    angle = rng.uniform(-180, 180) if rng.random() < 0.3 else rng.triangular(-45, 0, 45)
+    move = _homography(rng, angle, scale=rng.uniform(0.7, 1.3), distortion=0.7)
+    moved = _paste(photo, move, other, side)
+    share = _paste(mask, move, np.zeros_like(mask), side)[..., None]
+    return _relight(share * moved + (1 - share) * other, rng, strength=0.7)
 
 
 def _homography(

@@ -42,7 +42,7 @@ class DataConfig(Settings, frozen=True):
     validation_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
     validation_classes: Annotated[int, msgspec.Meta(ge=2)] = 60  # at most, of each kind
     codebook_views: PositiveCount = 300
-    views: PositiveCount = 4  # of each photo, for the adapter
+    views: PositiveCount = 12  # of each photo, for the adapter
     validation_photos: PositiveCount = 150  # at most, for the adapter
 
 

@@ -24,7 +24,7 @@ from sdk.features.graphs import FeatureGraphs
 from sdk.features.sift import Sift
 from sdk.preprocess.images import load_photo
 from training.checkpoint import Checkpoint, prefixed
-from training.data.views import WORKING_SIDE, view_pair
+from training.data.views import WORKING_SIDE, load_square, view_pair
 from training.delg.codebook import learn_codebook
 from training.delg.config import DelgConfig
 from training.delg.losses import DelgObjective, match_logits
@@ -176,7 +176,7 @@ class DelgTask:
         return rng.choice(self._classes[self._draw_label(rng)])
 
     def _plain(self, path: str) -> np.ndarray:
-        return load_photo(path, max_side=WORKING_SIDE).resize_square(self._side)
+        return load_square(path, self._side)
 
     def _pair(self, path: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         clutter = self._plain(self._draw_path(rng))

@@ -25,33 +25,32 @@ from sdk._util.files import sha256
 from sdk.bundle.settings import CosineCalibration, RetrievalSettings
 from sdk.errors import InputError
 from sdk.features.codebook import Codebook
-from sdk.preprocess.images import load_photo
 from training.checkpoint import Checkpoint, prefixed
-from training.data.views import WORKING_SIDE, view_pair
+from training.data.views import load_square, transplanted, view_pair
 from training.delg.config import DelgConfig
-from training.delg.model import Delg, Extraction, Whitening
+from training.delg.model import Adapter, Delg, Extraction
 from training.delg.served import ServedSearch, Vectors
 from training.state import load_trained_state, trained_state
 
 MIN_PHOTOS, MIN_HELD_OUT = 3, 8  # of an object that lends photos to validation; in all
 # Never below 1: held-out photos share the training photos' shops and light, so they flatter the
-# vector, and geometry carries over better to others. A tie goes to the earlier.
-_EVIDENCE_WEIGHTS = (1.0, 2.0)
-_NOISE = 0.06  # the length of what is added to a vector: about INT8's error
+# vector, and geometry carries over better to others. So a tie goes to the greater.
+_EVIDENCE_WEIGHTS = (2.0, 1.0)
+_NOISE = 0.01  # added to each entry, so that the layer cannot lean on what INT8 rounds away
 _MAX_CLASSES = 512  # in a batch
 _CHUNK = 16
 
 
 class AdapterObjective(nn.Module):
-    def __init__(self, width: int, temperature: float) -> None:
+    def __init__(self, adapter: Adapter, temperature: float) -> None:
         super().__init__()
-        self.adapter, self.temperature = Whitening(width, 0), temperature
+        self.adapter, self.temperature = adapter, temperature
         self.register_buffer("evidence_weight", torch.ones(()))
 
     def forward(self, views: Tensor, keys: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Each view must be nearest to the key of its own class."""
         with torch.autocast(views.device.type, enabled=False):
-            noise = torch.randn_like(views) * _NOISE / views.shape[1] ** 0.5
+            noise = torch.randn_like(views) * _NOISE
             cosines = self.adapter(views + noise) @ self.adapter(keys).T
         return {"contrastive": F.cross_entropy(cosines / self.temperature, labels)}
 
@@ -86,7 +85,8 @@ class TuningTask:
         model = Delg(frozen, read_backbone(frozen.backbone, start.notes["backbone_sha256"]))
         load_trained_state(model, start.part("model"))
         self._network, self._side = Extraction(model).eval(), max(frozen.sizes)
-        self.objective = AdapterObjective(model.backbone.deep_width, config.loss.temperature)
+        adapter = Adapter(model.backbone.deep_width, model.backbone.shallow_width)
+        self.objective = AdapterObjective(adapter, config.loss.temperature)
 
     def describe(self) -> dict[str, Any]:
         return {"config": msgspec.to_builtins(self.config), "set of photos": self._data_digest}
@@ -104,11 +104,12 @@ class TuningTask:
 
     def initialise(self) -> None:
         """The adapter starts as the identity, so the first validation is the shipped model's."""
+        self.objective.adapter.mean.copy_(torch.tensor(np.vstack(self._views).mean(axis=0)))
 
     def validate(self) -> dict[str, float]:
         vectors = self._adapted()
-        is_trained = bool(self.objective.adapter.up.weight.any())
-        weights = _EVIDENCE_WEIGHTS if is_trained else _EVIDENCE_WEIGHTS[:1]
+        is_trained = bool(self.objective.adapter.linear.weight.any())
+        weights = _EVIDENCE_WEIGHTS if is_trained else (1.0,)
         top_1 = (self._search.first_hits(vectors, weights) == self._answers).mean(axis=1)
         self.objective.get_buffer("evidence_weight").fill_(weights[top_1.argmax()])
         nearest = (vectors.queries @ vectors.stored.T).argmax(axis=1)
@@ -119,7 +120,7 @@ class TuningTask:
 
     def finish(self) -> Checkpoint:
         notes = self._start.notes | {"config": msgspec.to_builtins(self.config)}
-        if self.objective.adapter.up.weight.any():  # else the shipped model was the better
+        if self.objective.adapter.linear.weight.any():  # else the shipped model was the better
             weight = self.objective.get_buffer("evidence_weight").item()
             notes["tuned"] = {"weight": weight, "calibration": asdict(self._calibration())}
         adapter = prefixed("model.adapter", trained_state(self.objective.adapter))
@@ -151,8 +152,8 @@ class TuningTask:
 
     def _adapted(self) -> Vectors:
         adapter, stored = self.objective.adapter, np.stack([views[0] for views in self._views])
-        with torch.autocast(adapter.centre.device.type, enabled=False):
-            inputs = (torch.tensor(x).to(adapter.centre) for x in (stored, self._query_vectors))
+        with torch.autocast(adapter.mean.device.type, enabled=False):
+            inputs = (torch.tensor(x).to(adapter.mean) for x in (stored, self._query_vectors))
             return Vectors(*(adapter(x).cpu().numpy() for x in inputs))
 
     @functools.cached_property
@@ -173,20 +174,26 @@ class TuningTask:
         for paths in tqdm(self._groups, "reading objects", leave=False):
             views = []
             for photo in map(self._square, paths):
-                clutter = self._square(every[rng.integers(len(every))])
                 views.append(photo)
-                for _ in range(1, self.config.data.views):
-                    views.append(view_pair(photo, clutter, self._side, rng)[0][1])
+                for number in range(1, self.config.data.views):
+                    other = self._square(every[rng.integers(len(every))])
+                    views.append(
+                        transplanted(photo, other, rng)
+                        if number % 4
+                        else view_pair(photo, other, self._side, rng)[0][1]
+                    )
             vectors.append(self._embedded(views))
         return vectors
 
     def _square(self, path: str) -> np.ndarray:
-        return load_photo(path, max_side=WORKING_SIDE).resize_square(self._side)
+        return load_square(path, self._side)
 
     @torch.no_grad()
     def _embedded(self, images: list[np.ndarray]) -> np.ndarray:
-        device = self.objective.adapter.centre.device
+        device = self.objective.adapter.mean.device
+        network = self._network.to(device)
         batches = (torch.tensor(np.stack(each), device=device) for each in chunked(images, _CHUNK))
         # In FP32, so that a resumed run has the same vectors wherever it first asks for them.
         with torch.autocast(device.type, enabled=False):
-            return torch.cat([self._network.to(device)(x)[0] for x in batches]).cpu().numpy()
+            inputs = [network.adapter_input(*network.pyramid(x)) for x in batches]
+        return torch.cat(inputs).cpu().numpy()
