@@ -45,6 +45,12 @@ BACKBONES = {
         "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
         "Apache-2.0",
     ),
+    "resnet50-tv": Backbone(
+        "timm/resnet50.tv_in1k",
+        "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+        "5d061a3c593d795bfe682d9b152bafbcf550579873492def3515b46db1189888",
+        "BSD-3-Clause",
+    ),
     "siglip2-base": Backbone(
         "google/siglip2-base-patch16-224",
         "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",

@@ -42,9 +42,12 @@ def weight_axes(node: NodeProto) -> tuple[int, int]:
 
 
 def weight_layers(model: ModelProto) -> dict[str, Layer]:
-    """Layers keyed by output name, in execution order."""
+    """Layers keyed by output name, in execution order.
+
+    Those whose weight is also read transposed are left out: no per-channel scale suits both.
+    """
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    return {
+    layers = {
         node.output[0]: Layer(
             node, numpy_helper.to_array(constants[node.input[1]]), *weight_axes(node)
         )
@@ -53,6 +56,8 @@ def weight_layers(model: ModelProto) -> dict[str, Layer]:
         and node.input[1] in constants
         and attribute(node, "group", 1) == 1
     }
+    ways = {(layer.node.input[1], layer.in_axis) for layer in layers.values()}
+    return {n: x for n, x in layers.items() if (x.node.input[1], x.out_axis) not in ways}
 
 
 def layers_by_weight(model: ModelProto) -> dict[str, list[Layer]]:

@@ -259,7 +259,7 @@ class _HalfVectorBytes(Loader):
     format = Format.BINARY
 
     def load(self, data: Buffer) -> bytes:
-        return HalfVector.from_binary(bytes(data)).to_numpy().astype("<f2").tobytes()
+        return np.frombuffer(data, ">u2", offset=4).astype("<u2").tobytes()  # after its length
 
 
 class _Connection:
@@ -270,8 +270,7 @@ class _Connection:
     def execute(self, sql: str, *values: Any) -> list[Any]:
         if values and isinstance(values[-1], np.ndarray) and sql.startswith("INSERT INTO "):
             self.written[sql.split()[2]] = len(values[-1])
-        bound = [HalfVector(v) if isinstance(v, np.ndarray) else v for v in values]
-        cursor = self._raw.execute(_to_psycopg_sql(sql), bound, binary=True)
+        cursor = self._raw.execute(_to_psycopg_sql(sql), list(map(_bound, values)), binary=True)
         return cursor.fetchall() if cursor.description else []
 
     def rows(self, select: str, *values: Any) -> np.ndarray:
@@ -292,6 +291,12 @@ class _Connection:
         # Or the other roles that use this store would be locked out.
         for privilege, role in self.execute(_GRANTS_ON_IMAGES):
             self._raw.execute(f"GRANT {privilege} ON {', '.join(tables)} TO {role}")
+
+
+def _bound(value: Any) -> Any:
+    if isinstance(value, list) and set(map(type, value)) == {int}:
+        return f"{{{','.join(map(str, value))}}}"  # as text, which is far quicker to send
+    return HalfVector(value) if isinstance(value, np.ndarray) else value
 
 
 def _to_psycopg_sql(sql: str) -> str:
@@ -317,9 +322,9 @@ class _Hnsw:
         self, connection: Connection, vector: np.ndarray, count: int, allowed: np.ndarray | None
     ) -> np.ndarray:
         query, where = f"SELECT row FROM {self._table} ORDER BY", []
-        if allowed is not None:  # as text, which is far quicker to send than a list
-            query = f"SELECT row FROM {self._table} WHERE row = ANY(?::bigint[]) ORDER BY"
-            where = [f"{{{','.join(map(str, allowed.tolist()))}}}"]
+        if allowed is not None:
+            query = f"SELECT row FROM {self._table} WHERE row IN ? ORDER BY"
+            where = [allowed.tolist()]
         images = schema.Commit.latest(connection).images if allowed is None else len(allowed)
         if images > EXACT_UP_TO:
             ef_search = int(np.clip(count, 200, _MAX_EF_SEARCH))

@@ -71,6 +71,25 @@ def test_norms_and_outputs_stay_in_fp32_and_fp16_can_be_undone():
     assert HALF not in element_types(without_fp16(mixed)).values()
 
 
+@pytest.mark.parametrize("rank", [16, 32])
+def test_a_weight_that_is_read_both_ways_stays_in_float(rank):
+    rng = np.random.default_rng(0)
+    model = onnx_model(
+        """tied (float[N, 32] x) => (float[N, 32] y) {
+            hidden = MatMul (x, own)
+            along = Gemm <transB = 1> (hidden, axes)
+            y = MatMul (along, axes)
+        }""",
+        own=rng.normal(size=(32, 32)).astype(np.float32),
+        axes=rng.normal(size=(rank, 32)).astype(np.float32),
+    )
+    inputs = {"x": rng.normal(size=(8, 32)).astype(np.float32)}
+    channels = layer_channels(model, inputs)
+    assert list(channels) == ["own"]
+    quantised = quantise(*smooth(model, channels, 0.5), list(channels), for_cpu=True)
+    assert 0.999 < cosine(run(quantised, inputs), run(model, inputs)) < 1
+
+
 def quantised_tiny():
     channels = layer_channels(tiny_network(), {"image": tiny_images(8)})
     return quantise(tiny_network(), channels, channels, for_cpu=False)

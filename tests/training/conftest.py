@@ -48,6 +48,7 @@ def delg_files(tmp_path_factory):
         training_size = 64
         trainable_stages = 1
         whitening_rank = 0
+        whitening_symmetric = false
         attention_width = 16
         local_count = 40
         local_features = "rootsift"
@@ -59,7 +60,6 @@ def delg_files(tmp_path_factory):
         warmup_steps = 2
         validate_every = 6
         checkpoint_every = 4
-        precision = "fp32"
         """
     )
     return folder

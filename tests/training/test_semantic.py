@@ -144,7 +144,7 @@ def trained_bundle(kitchen, out, base, data, **model):
         "[model]\ntrainable_stages = 0\nword_vectors = 'learned'\nword_width = 32\nlength = 4\n"
         + "".join(f"{key} = {value!r}\n" for key, value in settings.items())
         + "[loss]\neasy_steps = 100\nvisual_from = 5\n[data]\naugment = false\n"
-        "[loop]\nsteps = 150\nbatch = 16\nlearning_rate = 0.01\nworkers = 0\nprecision = 'fp32'\n"
+        "[loop]\nsteps = 150\nbatch = 16\nlearning_rate = 0.01\nworkers = 0\n"
         "validate_every = 150\ncheckpoint_every = 150\n"
     )
     options = ["--model", base, "--config", out / "config.toml", "--out", out / "run"]
@@ -172,9 +172,10 @@ def test_the_papers_model_learns_exports_builds_and_locates(kitchen, tmp_path, m
         assert_builds(bundle, precision)
 
 
-def test_adamine_learns_exports_builds_and_serves_on_recipes(kitchen, tmp_path):
+@pytest.mark.parametrize("base", ["adamine", "adamine-small"])
+def test_adamine_learns_exports_builds_and_serves_on_recipes(kitchen, tmp_path, base):
     shape = {"ingredients": 3, "instructions": 2, "recipe_width": 32}
-    bundle = trained_bundle(kitchen, tmp_path, "adamine", kitchen, **shape)
+    bundle = trained_bundle(kitchen, tmp_path, base, kitchen, **shape)
     history = json.loads((tmp_path / "run/history.json").read_text())["losses"]
     assert history[0]["semantic"] > 2 * np.mean([step["semantic"] for step in history[-10:]])
     assert recall_at_1(bundle, kitchen) >= 60

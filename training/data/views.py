@@ -5,6 +5,7 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from sdk.matching.alignment import Picture
 from sdk.preprocess.images import load_photo
 
 WORKING_SIDE = 640  # photos are downscaled to this longest side as they are loaded
@@ -36,18 +37,31 @@ def view_pair(
     return np.stack(views), np.stack([catalogue, snapshot]).astype(np.float32)
 
 
+def random_crop(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Of a square `photo`, at its size."""
+    side = len(photo)
+    part = round(side * rng.uniform(0.45, 0.9))
+    top, left = rng.integers(side - part, size=2)
+    crop = photo[top : top + part, left : left + part]
+    return cv2.resize(crop, (side, side), interpolation=cv2.INTER_CUBIC)
+
+
 def transplanted(photo: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The middle of a square `photo`, turned and relit, over the middle of `other`.
+    """A square `photo`'s object, or else its middle, turned and relit over the middle of `other`.
 
     An object is often photographed in one place only, which must not come to stand for it.
     """
     side = len(photo)
     mask = np.zeros((side, side), np.float32)
-    axes = np.rint(side * rng.uniform((0.17, 0.28), (0.3, 0.45))).astype(int).tolist()
-    cv2.ellipse(mask, (side // 2, side // 2), axes, 0, 0, 360, 1, -1)
-    mask = cv2.GaussianBlur(mask, (0, 0), side / 60)
+    if (hull := Picture(photo, (side, side), np.zeros((0, 2))).object_hull) is not None:
+        cv2.fillConvexPoly(mask, hull.astype(np.int32), 1)
+        scale = rng.uniform(0.45, 1.0)
+    else:
+        axes = np.rint(side * rng.uniform((0.17, 0.28), (0.3, 0.45))).astype(int).tolist()
+        cv2.ellipse(mask, (side // 2, side // 2), axes, 0, 0, 360, 1, -1)
+        mask, scale = cv2.GaussianBlur(mask, (0, 0), side / 60), rng.uniform(0.7, 1.3)
     angle = rng.uniform(-180, 180) if rng.random() < 0.3 else rng.triangular(-45, 0, 45)
-    move = _homography(rng, angle, scale=rng.uniform(0.7, 1.3), distortion=0.7)
+    move = _homography(rng, angle, scale, distortion=1.0)
     moved = _paste(photo, move, other, side)
     share = _paste(mask, move, np.zeros_like(mask), side)[..., None]
     return _relight(share * moved + (1 - share) * other, rng, strength=0.7)

@@ -20,6 +20,8 @@ class ModelConfig(Settings, frozen=True):
     trainable_stages: Count = 0  # of the backbone, counted from its end
     whitening_rank: Count = 0  # 0: a full matrix
     whitening_start: Count = 0  # directions that start whitened, from the data; 0: none
+    whitening_symmetric: bool = False
+    autoencoder_start: bool = False  # from the data, by PCA
     attention_width: PositiveCount = 512
     attention_quantile: Fraction = 0.5
     # TensorRT's TopK takes no more.
@@ -42,7 +44,7 @@ class DataConfig(Settings, frozen=True):
     validation_share: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
     validation_classes: Annotated[int, msgspec.Meta(ge=2)] = 60  # at most, of each kind
     codebook_views: PositiveCount = 300
-    views: PositiveCount = 12  # of each photo, for the adapter
+    views: PositiveCount = 9  # of each photo, for the adapter
     validation_photos: PositiveCount = 150  # at most, for the adapter
 
 

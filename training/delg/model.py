@@ -19,14 +19,19 @@ _MIDDLE_LENGTH = 1.6  # so that each varies about as much as the global vector
 
 
 class Whitening(nn.Module):
-    """x + M (x - centre) - centre, starting as the identity. A low-rank M keeps it small."""
+    """x + M (x - centre) - centre, starting as the identity. A low-rank M keeps it small.
 
-    def __init__(self, width: int, rank: int) -> None:
+    A `symmetric` one is half that size again: it only scales along its axes.
+    """
+
+    def __init__(self, width: int, rank: int, symmetric: bool = False) -> None:
         super().__init__()
-        self.centre = nn.Parameter(torch.zeros(width))
-        self.down = nn.Linear(width, rank, bias=False) if rank else nn.Identity()
-        self.up = nn.Linear(rank or width, width, bias=False)
-        nn.init.zeros_(self.up.weight)
+        self.centre, self.rank = nn.Parameter(torch.zeros(width)), rank or width
+        self.down = nn.Linear(width, self.rank, bias=False) if rank or symmetric else nn.Identity()
+        self.gains = nn.Parameter(torch.zeros(self.rank)) if symmetric else None
+        if not symmetric:
+            self.up = nn.Linear(self.rank, width, bias=False)
+            nn.init.zeros_(self.up.weight)
 
     def start_from(self, groups: Sequence[Tensor], directions: int) -> None:
         """Initialise by PCA: centre the vectors, and whiten the top `directions` components.
@@ -36,7 +41,7 @@ class Whitening(nn.Module):
         """
         units = [F.normalize(group.float(), dim=-1) for group in groups]
         self.centre.copy_(torch.cat(units).mean(dim=0))
-        count = min(directions, self.up.in_features, len(self.centre) - 1, len(groups) - 1)
+        count = min(directions, self.rank, len(self.centre) - 1, len(groups) - 1)
         if not count:
             return
         total = (torch.cat(units) - self.centre).double()
@@ -48,14 +53,20 @@ class Whitening(nn.Module):
         covariance = (1 - weight) * spread[0].T @ spread[0] + weight * spread[1].T @ spread[1]
         variances, axes = (x.flip(-1).float() for x in torch.linalg.eigh(covariance))
         axes, gains = axes[:, :count], (variances[count] / variances[:count]).sqrt() - 1
-        if isinstance(self.down, nn.Linear):
+        if not isinstance(self.down, nn.Linear):
+            self.up.weight.copy_((axes * gains) @ axes.T)
+        elif self.gains is None:
             self.down.weight[:count], self.up.weight[:, :count] = axes.T, axes * gains
         else:
-            self.up.weight.copy_((axes * gains) @ axes.T)
+            self.down.weight[:count], self.gains[:count] = axes.T, gains
 
     def forward(self, pooled: Tensor) -> Tensor:
         centred = F.normalize(pooled.float(), dim=-1) - self.centre
-        return F.normalize(centred + self.up(self.down(centred)), dim=-1)
+        along = self.down(centred)
+        if self.gains is None:
+            return F.normalize(centred + self.up(along), dim=-1)
+        assert isinstance(self.down, nn.Linear)
+        return F.normalize(centred + (along * self.gains) @ self.down.weight, dim=-1)
 
 
 class Adapter(nn.Module):
@@ -111,12 +122,24 @@ class Delg(nn.Module):
         width = self.backbone.shallow_width
         if not width:
             raise InputError(f"the ViT {config.backbone!r} needs model.taps, such as [4, 6, 8]")
-        self.whitening = Whitening(self.backbone.deep_width, config.whitening_rank)
+        self.whitening = Whitening(
+            self.backbone.deep_width, config.whitening_rank, config.whitening_symmetric
+        )
         self.adapter = Adapter(self.backbone.deep_width, width) if config.adapter else None
         self.attention = Attention(width, config.attention_width)
         self.encoder = nn.Linear(width, LOCAL_WIDTH)
         self.decoder = nn.Linear(LOCAL_WIDTH, width)
         self.register_buffer("attention_threshold", torch.zeros(()))
+
+    def start_autoencoder(self, cells: Tensor) -> None:
+        """Initialise by PCA of (N, C) cells of the shallow map, with its axes half whitened."""
+        mean = cells.mean(dim=0)
+        variances, axes = (x.flip(-1)[..., :LOCAL_WIDTH] for x in torch.linalg.eigh(cells.T.cov()))
+        gains = (variances[-1] / variances).clamp(1e-4, 1).nan_to_num(1) ** 0.25
+        self.encoder.weight.copy_((axes * gains).T)
+        self.encoder.bias.copy_(-(mean @ axes) * gains)
+        self.decoder.weight.copy_(axes / gains)
+        self.decoder.bias.copy_(mean)
 
     def cell_centres(self, side: int) -> Tensor:
         """(N, 2): x and y of each cell of the shallow map, in the unit square."""

@@ -15,7 +15,7 @@ from training.delg.tuning import TuningTask
 from training.loop import Trained, train
 
 # If these keys are unchanged, the shipped heads fit, and are a better start than random weights.
-_SHAPE_OF_HEADS = ("backbone", "taps", "whitening_rank", "attention_width")
+_SHAPE_OF_HEADS = ("backbone", "taps", "whitening_rank", "whitening_symmetric", "attention_width")
 _TUNING = Path(__file__).with_name("tuning.toml")
 
 

@@ -24,7 +24,7 @@ from sdk.features.graphs import FeatureGraphs
 from sdk.features.sift import Sift
 from sdk.preprocess.images import load_photo
 from training.checkpoint import Checkpoint, prefixed
-from training.data.views import WORKING_SIDE, load_square, view_pair
+from training.data.views import WORKING_SIDE, load_square, random_crop, view_pair
 from training.delg.codebook import learn_codebook
 from training.delg.config import DelgConfig
 from training.delg.losses import DelgObjective, match_logits
@@ -33,6 +33,7 @@ from training.state import load_trained_state, trained_state
 
 _CHUNK = 8
 _PHOTOS_PER_CLASS = 4  # to initialise a class vector, and for validation
+_CROPS, _PCA_PHOTOS = 3, 400
 
 Groups = list[list[str]]  # each class's photos
 
@@ -101,13 +102,27 @@ class DelgTask:
         paths = tqdm([path for group in groups for path in group], "reading classes", leave=False)
         pooled = self._pooled(self._plain(path) for path in paths)
         if self._start is None:
-            by_class = pooled.split([len(group) for group in groups])
-            self.model.whitening.start_from(by_class, self.config.model.whitening_start)
+            self._start_from_data(list(pooled.split([len(group) for group in groups])))
         else:
             load_trained_state(self.model, trained_state(self.model) | self._start.part("model"))
         vectors = self.model.whitening(pooled).split([len(group) for group in groups])
         means = torch.stack([rows.mean(dim=0) for rows in vectors])
         self.objective.class_vectors.copy_(F.normalize(means, dim=-1) * means.shape[1] ** 0.5)
+
+    def _start_from_data(self, by_class: list[Tensor]) -> None:
+        config, rng = self.config.model, np.random.default_rng(self.config.loop.seed)
+        for label, paths in enumerate(self._classes if config.whitening_start else []):
+            if len(paths) == 1:  # too few for a wide covariance
+                photo = self._plain(paths[0])
+                crops = self._pooled(random_crop(photo, rng) for _ in range(_CROPS))
+                by_class[label] = torch.cat([by_class[label], crops])
+        with torch.autocast(self._device.type, enabled=False):
+            self.model.whitening.start_from(by_class, config.whitening_start)
+        if config.autoencoder_start:
+            photos = (self._plain(self._draw_path(rng))[None] for _ in range(_PCA_PHOTOS))
+            cells = torch.cat([self._backbone(photo)[0][0].float() for photo in photos])
+            with torch.autocast(self._device.type, enabled=False):
+                self.model.start_autoencoder(cells)
 
     def validate(self) -> dict[str, float]:
         """On held-out classes: leave-one-out mAP, and the fraction of cells matched correctly."""

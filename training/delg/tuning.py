@@ -33,9 +33,11 @@ from training.delg.served import ServedSearch, Vectors
 from training.state import load_trained_state, trained_state
 
 MIN_PHOTOS, MIN_HELD_OUT = 3, 8  # of an object that lends photos to validation; in all
-# Never below 1: held-out photos share the training photos' shops and light, so they flatter the
-# vector, and geometry carries over better to others. So a tie goes to the greater.
-_EVIDENCE_WEIGHTS = (2.0, 1.0)
+# Held-out photos share the training photos' shops and light, so they flatter the vector, and
+# geometry carries over better to others. So the first is left only for a clear gain.
+_EVIDENCE_WEIGHTS, _CLEAR_GAIN = (1.5, 1.0, 2.5), 0.05
+# The stored photo's share of an object's views: the others may all show another side of it.
+_STORED_SHARE = 0.25
 _NOISE = 0.01  # added to each entry, so that the layer cannot lean on what INT8 rounds away
 _MAX_CLASSES = 512  # in a batch
 _CHUNK = 16
@@ -111,12 +113,13 @@ class TuningTask:
         is_trained = bool(self.objective.adapter.linear.weight.any())
         weights = _EVIDENCE_WEIGHTS if is_trained else (1.0,)
         top_1 = (self._search.first_hits(vectors, weights) == self._answers).mean(axis=1)
-        self.objective.get_buffer("evidence_weight").fill_(weights[top_1.argmax()])
+        best = top_1.argmax() if top_1.max() > top_1[0] + _CLEAR_GAIN else 0
+        self.objective.get_buffer("evidence_weight").fill_(weights[best])
         nearest = (vectors.queries @ vectors.stored.T).argmax(axis=1)
         alone = float(np.mean(nearest == self._answers))
         # The vector alone only breaks ties.
-        score = top_1.max() + alone / (2 * len(self._answers))
-        return {"search top-1": float(top_1.max()), "vector top-1": alone, "score": float(score)}
+        score = top_1[best] + alone / (2 * len(self._answers))
+        return {"search top-1": float(top_1[best]), "vector top-1": alone, "score": float(score)}
 
     def finish(self) -> Checkpoint:
         notes = self._start.notes | {"config": msgspec.to_builtins(self.config)}
@@ -172,10 +175,11 @@ class TuningTask:
         rng, vectors = np.random.default_rng(self.config.loop.seed), []
         every = [path for paths in self._groups for path in paths]
         for paths in tqdm(self._groups, "reading objects", leave=False):
-            views = []
-            for photo in map(self._square, paths):
+            views, counts = [], [self.config.data.views] * len(paths)
+            counts[0] = max(counts[0], round(sum(counts[1:]) * _STORED_SHARE / (1 - _STORED_SHARE)))
+            for photo, count in zip(map(self._square, paths), counts, strict=True):
                 views.append(photo)
-                for number in range(1, self.config.data.views):
+                for number in range(1, count):
                     other = self._square(every[rng.integers(len(every))])
                     views.append(
                         transplanted(photo, other, rng)
