@@ -16,7 +16,7 @@ GRAPHS = _FOLDER / "graphs"  # each revision's, without its weights
 APPEARANCE_WEIGHTS = _FOLDER / "appearance.safetensors"  # of the check that all models share
 
 
-SIGLIP_WEIGHT = 0.5  # SigLIP's share of a cosine in dinov2-siglip2; above 0 and below 1
+SIGLIP_WEIGHT = 0.3  # SigLIP's share of a cosine in dinov2-siglip2; above 0 and below 1
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ _REVISIONS = (
     Recipe("omniglot", "siamese", 1, "trained on Omniglot, which is under the MIT licence"),
     Recipe("dinov2-small", "delg", 2, _OPEN),
     Recipe("photos", "siamese", 2, _OPEN, same_vectors=("photos-r1",)),
+    Recipe("delg", "delg", 2, _OPEN.replace("Apache-2.0", "BSD-3-Clause")),
     Recipe(
         "dinov2-siglip2",
         "joint",

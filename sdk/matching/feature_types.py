@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from sdk.features.codecs import BinaryCodec, Codec, Int8Codec, SiftCodec
 from sdk.features.extractors import DelgExtractor, ExtractorFactory, SiftExtractor
-from sdk.matching.matchers import DelgMatcher, MatcherFactory, SiftMatcher
+from sdk.matching.delg_matcher import DelgMatcher
+from sdk.matching.matchers import MatcherFactory, SiftMatcher
 
 
 @dataclass(frozen=True)

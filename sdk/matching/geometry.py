@@ -32,6 +32,8 @@ class MatchConfig:
     min_inliers: int  # for `verified`
     min_coverage: float  # of the stored image or the query, for `verified`
     precise: bool = True  # whether its fits align two images well enough to compare their pixels
+    # If set, an inlier with this cosine counts as one, and a closer one as far more.
+    typical_cosine: float | None = None
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,15 @@ def _fit(
     transform, inliers = _refine(transform, inliers, source, target, tolerance, stored, query)
 
     source, target = source[inliers], target[inliers]
-    verified = len(source) >= config.min_inliers and (
+    support = len(source)
+    if config.typical_cosine:
+        cosines = neighbours.best[rows[kept][inliers]].clip(0)
+        support = round(float(((cosines / config.typical_cosine) ** 4).sum()))
+    verified = min(len(source), support) >= config.min_inliers and (
         coverage(source, stored.size) >= config.min_coverage
         or coverage(target, query.size) >= config.min_coverage
     )
-    beyond_chance = max(len(source) - config.chance_inliers, 0)
+    beyond_chance = max(support - config.chance_inliers, 0)
     return GeometricMatch(
         transform, source, target, stored.size, verified, beyond_chance, config.precise
     )

@@ -15,15 +15,12 @@ from sdk.features.codecs import Codec
 from sdk.features.extractors import STORED_KEYPOINTS
 from sdk.features.graphs import FeatureGraphs
 from sdk.features.local import LocalFeatures, QuantisedFeatures
-from sdk.matching.correspondences import NeighbourSearch, neighbours_on_host
+from sdk.matching.correspondences import NeighbourSearch
 from sdk.matching.geometry import GeometricMatch, MatchConfig, verify_geometry
 from sdk.matching.word_matches import Candidate, count_inliers
 
 SIFT_CONFIG = MatchConfig(
     ratio=0.95, tolerance=0.0125, chance_inliers=4, min_inliers=12, min_coverage=0.05
-)
-DELG_CONFIG = MatchConfig(
-    ratio=0.95, tolerance=0.05, chance_inliers=16, min_inliers=30, min_coverage=0.1, precise=False
 )
 
 MIN_WORD_INLIERS = 7  # for a candidate to be matched in full
@@ -46,6 +43,7 @@ class MatcherParts:
     codec: Codec
     codebook: Codebook
     graphs: FeatureGraphs
+    image_side: int = 0  # of the network's input, if the features are its own
 
 
 MatcherFactory = Callable[[MatcherParts], Matcher]
@@ -99,27 +97,3 @@ class SiftMatcher:
             verify_geometry(*pair, neighbours, SIFT_CONFIG)
             for pair, neighbours in zip(pairs, found, strict=True)
         ]
-
-
-class DelgMatcher:
-    """Matches every candidate to every view, since these keypoints have no orientation or scale."""
-
-    def __init__(self, parts: MatcherParts) -> None:
-        self._parts = parts
-
-    @stage("geometry")
-    def match(
-        self, views: Sequence[QuantisedFeatures], candidates: Sequence[Candidate], map_: Map
-    ) -> dict[int, GeometricMatch]:
-        codec = self._parts.codec
-        queries = [codec.comparable(view) for view in views]
-
-        @stage("geometry")
-        def match_one(candidate: Candidate) -> GeometricMatch | None:
-            stored, found = codec.decode(*candidate, self._parts.codebook), []
-            for query in queries:
-                neighbours = neighbours_on_host(stored.descriptors, query.descriptors)
-                found.append(verify_geometry(stored, query, neighbours, DELG_CONFIG))
-            return max(filter(None, found), key=lambda m: (m.verified, m.inliers), default=None)
-
-        return {n: match for n, match in enumerate(map_(match_one, candidates)) if match}

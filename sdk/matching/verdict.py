@@ -19,8 +19,8 @@ from sdk.matching.geometry import GeometricMatch, coverage
 
 # The appearance graph is trained against close look-alikes, which share as many keypoints as one
 # object does. Real ones are rarer and differ more, so inliers count for something too.
-EVEN_INLIERS = 14
-ENOUGH_INLIERS = 56  # more say nothing more: a reworded pack has hundreds
+EVEN_INLIERS, INLIER_LOG_ODDS = 28, 2.0  # for each factor of e
+ENOUGH_INLIERS = 80  # more say nothing more: a reworded pack has hundreds
 MAX_CROWDING = 4
 SURE_INLIERS = 12  # from which a fit is no accident, and appearance decides
 # A fit that spans too little to verify by geometry may be a shared logo. It may also be a plain
@@ -63,7 +63,8 @@ def match_log_odds(match: GeometricMatch, appearance: float) -> float:
     # Where one patch matches very well, the rest of the same object would have matched too.
     expected = STORED_KEYPOINTS * coverage(match.stored, match.stored_size)
     crowding = min(max(match.inliers / max(expected, 1), 1), MAX_CROWDING)
-    return appearance + math.log(min(match.inliers, ENOUGH_INLIERS) / EVEN_INLIERS / crowding)
+    inliers = min(max(match.inliers, SURE_INLIERS), ENOUGH_INLIERS)
+    return appearance + INLIER_LOG_ODDS * math.log(inliers / EVEN_INLIERS) - math.log(crowding)
 
 
 def is_verified(match: GeometricMatch, appearance: float) -> bool:
@@ -89,7 +90,7 @@ def log_odds(
     if match is None or appearance is None:
         return unmatched
     # Few inliers often mean an object that is not flat, which aligns badly: the prior then counts.
-    prior_weight = min(SURE_INLIERS / match.inliers, 1)
+    prior_weight = min(EVEN_INLIERS / match.inliers, 1)
     aligned = match_log_odds(match, appearance) + prior_weight * max(prior, 0)
     if match.inliers >= SURE_INLIERS and not (match.verified or is_verified(match, appearance)):
         aligned = min(aligned, prior)  # one matching patch, such as a logo, proves nothing

@@ -34,7 +34,7 @@ class RetrievalModel:
         self.batch_size = self._network.batch_size
         parts = ExtractorParts(self._network, settings, graphs, Quantiser(codebook, graphs))
         self.extractor = kind.extractor(parts)
-        self.matcher = kind.matcher(MatcherParts(kind.codec, codebook, graphs))
+        self.matcher = kind.matcher(MatcherParts(kind.codec, codebook, graphs, settings.image_side))
         self.appearance = AppearanceCheck(graphs)
 
     @classmethod

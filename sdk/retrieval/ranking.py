@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from more_itertools import chunked
 
 from sdk._util.arrays import unit_rows
 from sdk._util.timing import stage
+from sdk.bundle.settings import RetrievalSettings
 from sdk.features.extractors import QueryFeatures, Views, WordScores
 from sdk.matching import verdict
 from sdk.matching.alignment import Picture
 from sdk.matching.colours import colour_histogram
 from sdk.matching.geometry import inlier_evidence
-from sdk.matching.matchers import Map
+from sdk.matching.matchers import Map, SiftMatcher
 from sdk.matching.word_matches import Candidate
 from sdk.preprocess.images import Photo
 from sdk.preprocess.thumbnails import decode_thumbnail
@@ -42,6 +43,7 @@ OVERLAP_WEIGHT = 0.3  # of several views of a scene, the nearest comes first
 CENTRE_EVIDENCE = 0.2  # of several verified objects, a photo is of the one at its centre
 COLOUR_WEIGHT = 0.4
 WEAK_FIT_WEIGHT = 0.5  # where colour has a say too: such a fit may be of a shared background
+FIRST_SEMANTIC_WEIGHT = 2.0
 TEXT_WEIGHT, SURPLUS_WEIGHT = 5.0, 0.2  # with words too: of their cosine; of a score past 1
 
 QUERY_EXPANSION_HITS = 5
@@ -77,6 +79,13 @@ class Shortlist:
     cosines: np.ndarray
     word_evidence: np.ndarray
     candidates: list[int]  # the rows to verify, best first
+
+
+class Evidence(NamedTuple):
+    """For each shortlisted row."""
+
+    for_order: np.ndarray
+    for_first: np.ndarray  # for choosing the first hit
 
 
 @stage("shortlist")
@@ -121,7 +130,7 @@ def rank(
             return lambda _, __: iter(())
         stored = reader.locals(listed.candidates, model.codec.record) if verify else {}
         candidates = {row: Candidate(*stored[row]) for row in listed.candidates if verify}
-    checked, evidence = dict[int, Checked](), np.zeros(len(listed.rows))
+    checked, evidence = dict[int, Checked](), Evidence(*np.zeros((2, len(listed.rows))))
     if verify:
         checked, evidence = verify_candidates(store, model, query, listed, candidates, map_)
     runners_up = np.sort(listed.cosines)[:-3:-1].tolist()
@@ -130,7 +139,7 @@ def rank(
     def ordered(more: Filter, k: int) -> Iterator[Ranked]:
         with store.reading([*where, *more]) as reader:
             rows, scores, cosines = fuse(
-                reader, features.vector, listed, evidence, k + 1, model.settings.evidence_weight
+                reader, features.vector, listed, evidence, k + 1, model.settings
             )
         if words:
             scores = _with_text(scores, words.cosines(rows))
@@ -187,8 +196,8 @@ def verify_candidates(
     listed: Shortlist,
     candidates: dict[int, Candidate],
     map_: Map,
-) -> tuple[dict[int, Checked], np.ndarray]:
-    """The candidates that a transform fits, by row, and the evidence for each shortlisted row.
+) -> tuple[dict[int, Checked], Evidence]:
+    """The candidates that a transform fits, by row, and the evidence that they give.
 
     This is the slow step, so it holds the store only to read thumbnails.
     """
@@ -210,13 +219,15 @@ def verify_candidates(
     evidence[np.searchsorted(listed.rows, list(checked))] = [
         _match_evidence(each, picture.size) for each in checked.values()
     ]
-    # DINOv2 is trained to ignore colour. A vector with a semantic part already holds it.
-    if model.settings.semantic is None and not any(each.verified for each in checked.values()):
+    # Where RootSIFT verifies nothing, the object may be plain, and DINOv2 ignores its colour.
+    if isinstance(model.matcher, SiftMatcher) and not any(x.verified for x in checked.values()):
         others = [thumbnails.get(row) for row in listed.rows[nearest].tolist()]
         if (colours := _colour_similarities(picture.pixels, others)) is not None:
-            evidence *= WEAK_FIT_WEIGHT
-            evidence[nearest] += COLOUR_WEIGHT * colours
-    return checked, evidence
+            for_first = evidence * WEAK_FIT_WEIGHT
+            for_first[nearest] += COLOUR_WEIGHT * colours
+            # A vector with a semantic part holds enough colour to order the rest.
+            return checked, Evidence(evidence if model.settings.semantic else for_first, for_first)
+    return checked, Evidence(evidence, evidence)
 
 
 def _match_evidence(checked: Checked, size: tuple[int, int]) -> float:
@@ -269,12 +280,13 @@ def fuse(
     reader: Reader,
     query: np.ndarray,
     listed: Shortlist,
-    evidence: np.ndarray,
+    evidence: Evidence,
     k: int,
-    weight: float = 1.0,
+    settings: RetrievalSettings,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows among which are the `k` best, with their scores and their cosines to the query."""
-    bonus = weight * (evidence + listed.word_evidence)
+    weight = settings.evidence_weight
+    bonus = weight * (evidence.for_order + listed.word_evidence)
     expanded, augmented = expand_query(query, listed.vectors, listed.cosines + bonus)
     found = [listed.rows, reader.shortlist(expanded, k + len(listed.rows))]
     if k > SHORTLIST_SIZE:
@@ -289,8 +301,11 @@ def fuse(
     scores = np.maximum(cosines, to_expanded).astype(float)
     scores[here] += bonus[there]
     # Expansion and weak word evidence find more views of the best hit, but are poor at choosing it.
-    strong = evidence + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
+    strong = evidence.for_first + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
     direct = listed.cosines + weight * strong
+    if part := settings.semantic:  # the reverse holds for SigLIP, so it counts most for the first
+        semantic = listed.vectors[:, part.start :] @ query[part.start :] / part.weight
+        direct += FIRST_SEMANTIC_WEIGHT * semantic
     if len(here):
         first = here[direct[there].argmax()]
         scores[first] = max(

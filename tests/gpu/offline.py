@@ -145,5 +145,6 @@ _MAKERS = {
     "dinov2-small": lambda: _dinov2(384),
     "dinov2-base": lambda: _dinov2(768),
     "resnet50": _resnet50,
+    "resnet50-tv": _resnet50,
     "siglip2-base": lambda: _siglip(768),
 }

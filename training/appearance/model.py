@@ -138,5 +138,12 @@ class Appearance(nn.Module):
         self, stored: Tensor, query: Tensor, mask: Tensor, maps: Tensor, geometry: Tensor
     ) -> Tensor:
         """The probabilities, (B, 2), of different and the same, which the gate can compare."""
-        log_odds = self.weighing(measure(stored, query, mask, maps), geometry)
+        # It is trained on every turn and mirror image, and their mean is steadier than any one.
+        views = [measure(stored, query, mask, maps)]
+        views += [each.flip(2) for each in views]
+        views += [each.flip(3) for each in views]
+        views += [each.transpose(2, 3) for each in views]
+        repeated = geometry[:, None].expand(-1, len(views), -1).flatten(0, 1)
+        each = self.weighing(torch.stack(views, dim=1).flatten(0, 1), repeated)
+        log_odds = each.view(-1, len(views)).mean(dim=1, keepdim=True)
         return torch.cat([-log_odds, log_odds], dim=1).sigmoid()
