@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.speed.contenders import Jobs, Setting, cycling_job
 from sdk._util.machine import thread_budget
 
-MAX_SIDE, MAX_KEYPOINTS, FIRST_OCTAVE = 640, 1500, 0
+SIDE, MAX_KEYPOINTS = 480, 1500  # every photo is brought to this side, and not doubled
 VERIFIED = 20  # of the best images by their words
 _MAX_WORDS, _SAMPLES_PER_WORD = 8192, 20
 
@@ -30,7 +30,7 @@ class Colmap:
         self._colmap, self._workload = pycolmap, setting.workload
         self._threads = {"num_threads": thread_budget(setting.request.threads)}
         self._folder = Path(tempfile.mkdtemp(dir=setting.workload.folder))
-        sift = {"max_num_features": MAX_KEYPOINTS, "first_octave": FIRST_OCTAVE}
+        sift = {"max_num_features": MAX_KEYPOINTS, "first_octave": 0}
         options = pycolmap.FeatureExtractionOptions(sift=sift, **self._threads)
         self._sift = pycolmap.FeatureExtractor.create(options, pycolmap.Device.cpu)
         self._extract(setting.workload.small[0])
@@ -96,7 +96,5 @@ class Colmap:
 
     def _extract(self, path: str) -> tuple[Any, Any]:
         with Image.open(path) as image:
-            image.draft("L", (MAX_SIDE, MAX_SIDE))
-            grey = image.convert("L")
-        grey.thumbnail((MAX_SIDE, MAX_SIDE))
+            grey = ImageOps.contain(image.convert("L"), (SIDE, SIDE), Image.Resampling.BILINEAR)
         return self._sift.extract_from_uint8_array(np.asarray(grey))

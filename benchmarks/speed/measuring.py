@@ -20,11 +20,11 @@ from benchmarks.speed import peers
 from benchmarks.speed.contenders import OURS, Contender, Jobs, Retrieving, Setting, fill_store
 from benchmarks.speed.hardware import power_samples
 from benchmarks.speed.results import Row
+from benchmarks.speed.trtexec import trtexec_latencies
 from sdk._util import timing
 from sdk.backends.driver import find_gpu
 from sdk.backends.select import Request
 from sdk.bundle.layout import (
-    EMBEDDING,
     PRECISIONS,
     RETRIEVAL,
 )
@@ -66,11 +66,11 @@ def _accuracy() -> float | None:
     return _WORKER_STATE["contender"].accuracy()
 
 
-def _top_1(answers: list[str]) -> float | None:
+def _top_1(answers: list[frozenset[str]]) -> float | None:
     if not isinstance(contender := _WORKER_STATE["contender"], Retrieving):
         return None
     pairs = zip(contender.first_hits(), answers, strict=True)
-    return 100 * float(np.mean([first == answer for first, answer in pairs]))
+    return 100 * float(np.mean([first in right for first, right in pairs]))
 
 
 def peak_megabytes() -> float:
@@ -143,13 +143,11 @@ def measure(
     name = bundle.manifest.name
     if bundle.manifest.task == RETRIEVAL:
         fill_store(bundle, setting.workload, setting.request.threads)
-    if with_peers and bundle.manifest.task == EMBEDDING:
-        peers.write_plain_graph(bundle, setting.workload)
     entrants: list[tuple[str, Make, Setting]] = [
         ("embedx", OURS[bundle.manifest.task], replace(setting, request=request))
         for request in requests_for(setting.request)
     ]
-    others = peers.installed_peers(bundle) if with_peers else {}
+    others = peers.prepare_peers(setting) if with_peers else {}
     entrants += [(peer, make, setting) for peer, make in others.items()]
 
     with contextlib.ExitStack() as cleanup:
@@ -168,7 +166,7 @@ def measure(
                 process.take_turn(job, seconds / _ROUNDS)
         rows = [row for process in processes for row in _rows(name, process)]
     rows.sort(key=lambda row: jobs.index((row.job, row.batch)))
-    engines = peers.trtexec_latencies(setting, seconds, say) if with_peers else {}
+    engines = trtexec_latencies(setting, seconds, say) if with_peers else {}
     return rows + [
         _row(name, "network alone", batch, f"trtexec, {engine}", times)
         for (engine, batch), times in engines.items()

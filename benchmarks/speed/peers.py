@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
-import json
-import re
-import shutil
-import subprocess
 import sys
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,17 +27,17 @@ from engines.backbones import BACKBONES
 from sdk import embedder, retriever
 from sdk._util.machine import thread_budget
 from sdk.backends.onnx_runtime import CUDA_PROVIDER, import_onnxruntime
-from sdk.backends.tensorrt.engine_files import engine_files
 from sdk.bundle.layout import (
     EMBEDDING,
     IMAGE_GRAPH,
     graph_file,
 )
-from sdk.bundle.manifest import Graph
 from sdk.bundle.reader import Bundle
 from sdk.errors import BackendError
+from sdk.features.inputs import image_batch, load_image
 
 _PLAIN_GRAPH = "plain.onnx"
+_CALIBRATION_PHOTOS = 64
 
 
 def write_plain_graph(bundle: Bundle, workload: Workload) -> None:
@@ -138,16 +133,73 @@ class _PlainOnnxRuntime(_ImagePeer):
         return lambda images: session.run(["vector"], {"image": images})[0]
 
 
-class _OpenVino(_ImagePeer):
-    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
-        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # disables telemetry
-        import openvino
+def _import_openvino() -> Any:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # NNCF's too
+    import openvino
 
-        settings = {"INFERENCE_NUM_THREADS": self._threads}
-        compiled = openvino.Core().compile_model(self._graph, "CPU", settings)
-        precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        self.label = f"OpenVINO, cpu {precision}"
-        return lambda images: compiled({"image": images})["vector"]
+    return openvino
+
+
+def write_openvino_int8(setting: Setting) -> None:
+    """By NNCF, both ways: static with SmoothQuant, and with the activations' scales dynamic."""
+    openvino, folder = _import_openvino(), setting.workload.folder
+    import nncf
+
+    nncf.disable_logging()
+    settings = Bundle(setting.bundle).manifest.settings
+    photos = [load_image(settings, path) for path in setting.workload.small[:_CALIBRATION_PHOTOS]]
+    images = nncf.Dataset([{"image": image_batch(settings, [photo])} for photo in photos])
+    alphas = nncf.AdvancedSmoothQuantParameters(matmul=0.5)
+    ways = {
+        "static": functools.partial(
+            nncf.quantize,
+            calibration_dataset=images,
+            subset_size=len(photos),
+            model_type=nncf.ModelType.TRANSFORMER,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(smooth_quant_alphas=alphas),
+        ),
+        "dynamic": functools.partial(nncf.compress_weights, mode=nncf.CompressWeightsMode.INT8_SYM),
+    }
+    with contextlib.redirect_stdout(sys.stderr):  # its progress bars
+        for name, quantise in ways.items():
+            model = quantise(openvino.Core().read_model(folder / _PLAIN_GRAPH))
+            openvino.save_model(model, folder / f"{name}.xml", compress_to_fp16=False)
+
+
+class _OpenVino(_ImagePeer):
+    """One image takes all threads. Of several, each thread takes its own."""
+
+    def __init__(self, setting: Setting, *, int8: str | None = None) -> None:
+        self._int8 = int8
+        super().__init__(setting)
+
+    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
+        openvino, int8 = _import_openvino(), self._int8
+        model = openvino.Core().read_model(
+            self._setting.workload.folder / f"{int8}.xml" if int8 else self._graph
+        )
+        model.reshape([1, *list(model.input().partial_shape)[1:]])
+        settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": self._threads}
+        if int8 == "dynamic":  # in bfloat16, it would only unpack the weights
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
+        single, several = (
+            openvino.Core().compile_model(model, "CPU", settings | {"NUM_STREAMS": streams})
+            for streams in (1, self._threads)
+        )
+        precision = single.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self.label = f"OpenVINO, cpu {f'{int8} int8' if int8 else precision}"
+        queue, vectors = openvino.AsyncInferQueue(several), dict[int, np.ndarray]()
+        queue.set_callback(lambda request, n: vectors.update({n: request.results[0].copy()}))
+
+        def run(images: np.ndarray) -> np.ndarray:
+            if len(images) == 1:
+                return single(images)[0]
+            for number, image in enumerate(images):
+                queue.start_async(image[None], number)
+            queue.wait_all()
+            return np.vstack([vectors[number] for number in range(len(images))])
+
+        return run
 
 
 class _RetrievalBaseline:
@@ -173,10 +225,13 @@ class _RetrievalBaseline:
         """Not comparable: it runs a different network."""
 
 
-def installed_peers(bundle: Bundle) -> dict[str, Callable[[Setting], Contender]]:
-    def has(*packages: str) -> bool:
-        return all(map(importlib.util.find_spec, packages))
+def has(*packages: str) -> bool:
+    return all(map(importlib.util.find_spec, packages))
 
+
+def prepare_peers(setting: Setting) -> dict[str, Callable[[Setting], Contender]]:
+    """Those that are installed. The graphs that they need are written."""
+    bundle = Bundle(setting.bundle)
     peers: dict[str, Callable[[Setting], Contender]] = {}
     name, task = bundle.manifest.name, bundle.manifest.task
     if name == retriever.DEFAULT_MODEL and has("torch", "transformers"):
@@ -187,82 +242,12 @@ def installed_peers(bundle: Bundle) -> dict[str, Callable[[Setting], Contender]]
         peers["transformers in FP32"] = functools.partial(_Transformers, half=False)
         peers["transformers in 16 bits"] = functools.partial(_Transformers, half=True)
     if task == EMBEDDING:
+        write_plain_graph(bundle, setting.workload)
         peers["plain onnxruntime"] = _PlainOnnxRuntime
     if task == EMBEDDING and has("openvino"):
         peers["OpenVINO"] = _OpenVino
+    if task == EMBEDDING and has("openvino", "nncf"):
+        write_openvino_int8(setting)
+        for way in ("static", "dynamic"):
+            peers[f"OpenVINO in {way} INT8"] = functools.partial(_OpenVino, int8=way)
     return peers
-
-
-def trtexec_latencies(
-    setting: Setting, seconds: float, say: Callable[[str], None] = warnings.warn
-) -> dict[tuple[str, int], list[float]]:
-    """Latencies in seconds by engine and batch: inference and transfers, with no decoding.
-
-    `say` is told of each engine that could not be timed, and why.
-    """
-    bundle, found = Bundle(setting.bundle), {}
-    for name, graph in bundle.manifest.graphs.items():
-        for engine in engine_files(bundle, name):
-            plans = {f"{name} {engine.precision}": engine.path}
-            if engine.lean_sha256:
-                plans[f"{name} {engine.precision} lean"] = engine.lean_path
-            for label, plan in plans.items():
-                try:
-                    for batch in sorted({min(batch, graph.max_batch) for batch in setting.batches}):
-                        profile = 0 if batch == 1 else engine.batch_profile
-                        found[label, batch] = _trtexec(
-                            setting, graph, plan, batch, profile, seconds
-                        )
-                except BackendError as error:
-                    say(f"left out trtexec on {plan.name}: {error}")
-    return found
-
-
-def _trtexec(
-    setting: Setting, graph: Graph, plan: Path, batch: int, profile: int, seconds: float
-) -> list[float]:
-    program = shutil.which("trtexec") or shutil.which("/usr/src/tensorrt/bin/trtexec")
-    if program is None:
-        raise BackendError("it is not on the PATH; it comes with NVIDIA's packages, not with pip's")
-    times = setting.workload.folder / "times.json"
-    times.unlink(missing_ok=True)
-    shapes = [f"{n}:" + "x".join(map(str, (batch, *t.shape))) for n, t in graph.inputs.items()]
-    options = {
-        "loadEngine": plan,
-        "useProfile": profile,
-        "shapes": ",".join(shapes),
-        "device": setting.request.gpu_index,
-        "duration": max(1, round(seconds)),
-        "exportTimes": times,
-    }
-    # TensorRT 11 has CUDA graphs on and copies off by default. 10 has the reverse.
-    flag = "--includeDataTransfers" if _trtexec_major(program) >= 11 else "--useCudaGraph"
-    status, output = _call(program, flag, *(f"--{k}={v}" for k, v in options.items()))
-    if status:
-        lines = output.splitlines()
-        why = " ".join([line for line in lines if "[E]" in line][:3] or lines[-1:])
-        raise BackendError(f"it exited with status {status}: {why}")
-    return _read_latencies(times)
-
-
-def _trtexec_major(program: str) -> int:
-    """Its banner gives 10.3.0 as v100300."""
-    version = re.search(r"\[TensorRT v(\d\d)", _call(program, "--help")[1])
-    if version is None:
-        raise BackendError(f"`{program} --help` names no TensorRT version; check that it runs")
-    return int(version[1])
-
-
-def _call(*command: str) -> tuple[int, str]:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise BackendError(f"{command[0]} cannot be run: {error}") from error
-    return done.returncode, done.stdout + done.stderr
-
-
-def _read_latencies(times: Path) -> list[float]:
-    try:
-        return [run["latencyMs"] / 1000 for run in json.loads(times.read_text())]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BackendError(f"its timings cannot be read: {error!r}") from error

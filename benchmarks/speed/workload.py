@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from benchmarks.accuracy.datasets import read_dataset
 from sdk._util.files import image_files
 from sdk.errors import InputError
 from sdk.preprocess.images import load_photo
@@ -29,7 +30,7 @@ class Workload:
     small: list[str]
     large: list[str]  # 12 megapixels, with a photo's detail all over
     queries: list[str]  # the user's, or small ones that are tilted and dimmed
-    answers: list[str]  # for each query, the one of `small` that it shows
+    answers: list[frozenset[str]]  # for each query, those of `small` that it shows
 
 
 def make_workload(folder: Path, photos: Sequence[Path], count: int = STORED) -> Workload:
@@ -55,21 +56,16 @@ def make_workload(folder: Path, photos: Sequence[Path], count: int = STORED) -> 
     ]
     large = saved("large", [_tiled(pictures), _tiled(pictures[::-1])])
     small = saved("small", pictures)
-    return Workload(folder, small, large, saved("query", queries), small[::step])
+    answers = [frozenset([path]) for path in small[::step]]
+    return Workload(folder, small, large, saved("query", queries), answers)
 
 
 def with_queries(workload: Workload, photos: Sequence[Path], queries: Path) -> Workload:
-    """All of `photos` are stored, as they are. A query shows the one that has its name."""
-    stored = [path for folder in photos for path in image_files(folder)]
-    by_name, asked = {Path(path).stem: path for path in stored}, list(image_files(queries))
-    unknown = [path for path in asked if Path(path).stem not in by_name]
-    if unknown or not asked:
-        raise InputError(
-            f"{unknown[0] if asked else queries} shows none of the photos; "
-            "give each query the file name of the photo that it shows"
-        )
-    answers = [by_name[Path(path).stem] for path in asked]
-    return replace(workload, small=stored, queries=asked, answers=answers)
+    """All of `photos` are stored as they are. The first folder has the answers, as for `eval`."""
+    dataset = read_dataset(photos[0], [queries], photos[1:])
+    asked = [query for query in dataset.queries if query.answers]
+    paths, answers = [query.path for query in asked], [query.answers for query in asked]
+    return replace(workload, small=dataset.gallery, queries=paths, answers=answers)
 
 
 def frames(workload: Workload) -> tuple[list[np.ndarray], list[np.ndarray]]:

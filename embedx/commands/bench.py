@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 @click.option(
     "--photos", type=FOLDER, multiple=True, help="Use these (120 or more), not generated images."
 )
-@click.option("--queries", type=FOLDER, help="Search with these, each named like its photo.")
+@click.option("--queries", type=FOLDER, help="Search with these; --photos has the answers.")
 @click.option("--out", type=NEW_FILE, help="Save the run, as .json.")
 @click.option("--chart", type=NEW_FILE, help="Draw it, as .svg.")
 @click.option("--compare", type=EXISTING, nargs=2, metavar="BEFORE AFTER", help="Two saved runs.")
@@ -76,6 +76,8 @@ def bench(
             show_table(header, lines)
         return
 
+    if queries and not photos:
+        raise click.UsageError("--queries needs --photos, the folder that holds their answers")
     check_overwrite(out, "--out", ".json")
     check_overwrite(chart, "--chart", ".svg")
     request = Request(runtime.backend, runtime.precision, runtime.device, runtime.threads)
@@ -83,7 +85,7 @@ def bench(
     bundles = _bundles([*models, *filter(None, [runtime.model])], runtime)
     run = results.Run(hardware.describe(request.threads, request.gpu_index), [])
     with tempfile.TemporaryDirectory() as folder, running_clock() as tell:
-        files = workload.make_workload(Path(folder), photos, workload.STORED)
+        files = workload.make_workload(Path(folder), () if queries else photos, workload.STORED)
         if queries:
             files = workload.with_queries(files, photos, queries)
         for bundle in bundles:

@@ -43,7 +43,6 @@ OVERLAP_WEIGHT = 0.3  # of several views of a scene, the nearest comes first
 CENTRE_EVIDENCE = 0.2  # of several verified objects, a photo is of the one at its centre
 COLOUR_WEIGHT = 0.4
 WEAK_FIT_WEIGHT = 0.5  # where colour has a say too: such a fit may be of a shared background
-FIRST_SEMANTIC_WEIGHT = 2.0
 TEXT_WEIGHT, SURPLUS_WEIGHT = 5.0, 0.2  # with words too: of their cosine; of a score past 1
 
 QUERY_EXPANSION_HITS = 5
@@ -304,8 +303,7 @@ def fuse(
     strong = evidence.for_first + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
     direct = listed.cosines + weight * strong
     if part := settings.semantic:  # the reverse holds for SigLIP, so it counts most for the first
-        semantic = listed.vectors[:, part.start :] @ query[part.start :] / part.weight
-        direct += FIRST_SEMANTIC_WEIGHT * semantic
+        direct += listed.vectors[:, part.start :] @ query[part.start :] / part.weight
     if len(here):
         first = here[direct[there].argmax()]
         scores[first] = max(

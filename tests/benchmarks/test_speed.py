@@ -8,7 +8,7 @@ from benchmarks.speed import hardware, workload
 from benchmarks.speed.measuring import requests_for
 from sdk._util import timing
 from sdk.backends.select import Request
-from tests.helpers import embedx
+from tests.helpers import embedx, sample
 
 
 def test_a_run_is_saved_drawn_and_compared(no_gpu, bundle, tmp_path, monkeypatch):
@@ -23,6 +23,7 @@ def test_a_run_is_saved_drawn_and_compared(no_gpu, bundle, tmp_path, monkeypatch
     assert list(rows)[2:] == [("search", ours), ("search", peer), ("index", ours), ("index", peer)]
     search = rows["search", ours]
     assert 0 < search["p50_ms"] <= search["p95_ms"] <= search["p99_ms"] and search["calls"] == 4
+    assert search["top_1"] == rows["search", peer]["top_1"] == 100
     assert 0.99 < search["cosine"] < 1 and search["peak_mb"] > 50 and search["load_s"] > 0
     assert (
         set(search["stages_ms"]) >= {timing.GRAPHS, *timing.HOST_STAGES}
@@ -37,6 +38,21 @@ def test_a_run_is_saved_drawn_and_compared(no_gpu, bundle, tmp_path, monkeypatch
     )
     assert [line["speed-up"] for line in lines] == ["1.00"] * 2 + ["2.00"] + ["1.00"] * 3
     assert "not a run" in embedx("bench", "--compare", saved, chart, status=1).stderr
+
+
+def test_top_1_counts_the_users_own_queries(no_gpu, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(workload, "STORED", 1)
+    stored = {"cat": "chelsea.png", "cup": "coffee.png"}
+    for folder, samples in (("photos", stored), ("queries", stored | {"cup": "chelsea.png"})):
+        (tmp_path / folder).mkdir()
+        for name, file in samples.items():
+            sample(file, 320).save(tmp_path / folder / f"{name}.jpg")
+    options = "--batch", 1, "--seconds", 0, "--precision", "int8", "--queries", tmp_path / "queries"
+    assert "needs --photos" in embedx("bench", tiny, *options, status=2).stderr
+    run = embedx("bench", tiny, *options, "--photos", tmp_path / "photos", "--json")
+    assert [row["top_1"] for row in json.loads(run.stdout)["rows"] if row["job"] == "search"] == [
+        50
+    ]
 
 
 def test_a_cpu_is_timed_in_int8_and_fp32_unless_another_is_named(no_gpu):

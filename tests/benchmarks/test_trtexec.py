@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.speed.contenders import Setting
-from benchmarks.speed.peers import trtexec_latencies
+from benchmarks.speed.trtexec import trtexec_latencies
 from sdk.backends.select import Request
 from sdk.backends.tensorrt.engine_files import EngineKey, save_engine
 from tests.helpers import tiny_bundle

@@ -1,7 +1,8 @@
 """Fitting a shipped model to a user's objects, as a `Task` judged by the search that is served.
 
 The network is frozen and runs once for each view. Only a last linear layer is trained. The weight
-of local evidence and the calibration of `probability` are then chosen on held-out photos.
+of local evidence and the calibration of `probability` are then chosen on held-out photos,
+which the layer learns from last.
 """
 
 from __future__ import annotations
@@ -94,7 +95,10 @@ class TuningTask:
         return {"config": msgspec.to_builtins(self.config), "set of photos": self._data_digest}
 
     def batch(self, rng: np.random.Generator) -> Arrays:
-        classes = [self._views[n] for n in rng.permutation(len(self._groups))[:_MAX_CLASSES]]
+        return self._batch_of(self._views, rng)
+
+    def _batch_of(self, by_class: list[np.ndarray], rng: np.random.Generator) -> Arrays:
+        classes = [by_class[n] for n in rng.permutation(len(by_class))[:_MAX_CLASSES]]
         labels = rng.integers(len(classes), size=self.config.loop.batch)
         views = [rng.choice(classes[label]) for label in labels]
         as_stored = rng.random() < 0.5  # any other photo may be stored too
@@ -126,8 +130,28 @@ class TuningTask:
         if self.objective.adapter.linear.weight.any():  # else the shipped model was the better
             weight = self.objective.get_buffer("evidence_weight").item()
             notes["tuned"] = {"weight": weight, "calibration": asdict(self._calibration())}
+            self._learn_from_all()
         adapter = prefixed("model.adapter", trained_state(self.objective.adapter))
         return Checkpoint(notes, self._start.arrays | adapter)
+
+    def _learn_from_all(self) -> None:
+        """Once they have judged it, the held-out photos are too scarce to waste."""
+        loop, rng = self.config.loop, np.random.default_rng(self.config.loop.seed + 1)
+        by_class = list(self._views)
+        for label, path in zip(self._answers, self._queries, strict=True):
+            views = self._views_of(path, self.config.data.views, rng)
+            by_class[label] = np.vstack([by_class[label], views])
+        optimiser = torch.optim.AdamW(self.objective.parameters(), weight_decay=loop.weight_decay)
+        device = self.objective.adapter.mean.device
+        torch.manual_seed(loop.seed)
+        with torch.enable_grad():
+            for step in range(loop.steps):
+                optimiser.param_groups[0]["lr"] = loop.learning_rate * (1 - step / loop.steps)
+                batch = self._batch_of(by_class, rng).values()
+                losses = self.objective(*(torch.tensor(x, device=device) for x in batch))
+                optimiser.zero_grad()
+                losses["contrastive"].backward()
+                optimiser.step()
 
     def _calibration(self) -> CosineCalibration:
         """A logistic fit on the nearest stored photo, with the answer in the store and without."""
@@ -173,21 +197,24 @@ class TuningTask:
     def _views(self) -> list[np.ndarray]:
         """Each class's vectors, starting with that of its first photo as it is."""
         rng, vectors = np.random.default_rng(self.config.loop.seed), []
-        every = [path for paths in self._groups for path in paths]
         for paths in tqdm(self._groups, "reading objects", leave=False):
-            views, counts = [], [self.config.data.views] * len(paths)
+            counts = [self.config.data.views] * len(paths)
             counts[0] = max(counts[0], round(sum(counts[1:]) * _STORED_SHARE / (1 - _STORED_SHARE)))
-            for photo, count in zip(map(self._square, paths), counts, strict=True):
-                views.append(photo)
-                for number in range(1, count):
-                    other = self._square(every[rng.integers(len(every))])
-                    views.append(
-                        transplanted(photo, other, rng)
-                        if number % 4
-                        else view_pair(photo, other, self._side, rng)[0][1]
-                    )
-            vectors.append(self._embedded(views))
+            views = [self._views_of(path, n, rng) for path, n in zip(paths, counts, strict=True)]
+            vectors.append(np.vstack(views))
         return vectors
+
+    def _views_of(self, path: str, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The vectors of a photo as it is, and then among other photos' surroundings."""
+        views = [photo := self._square(path)]
+        for number in range(1, count):
+            other = self._square(rng.choice(self._groups[rng.integers(len(self._groups))]))
+            views.append(
+                transplanted(photo, other, rng)
+                if number % 4
+                else view_pair(photo, other, self._side, rng)[0][1]
+            )
+        return self._embedded(views)
 
     def _square(self, path: str) -> np.ndarray:
         return load_square(path, self._side)
