@@ -64,7 +64,7 @@ def match_log_odds(match: GeometricMatch, appearance: float) -> float:
     expected = STORED_KEYPOINTS * coverage(match.stored, match.stored_size)
     crowding = min(max(match.inliers / max(expected, 1), 1), MAX_CROWDING)
     inliers = min(max(match.inliers, SURE_INLIERS), ENOUGH_INLIERS)
-    return appearance + INLIER_LOG_ODDS * math.log(inliers / EVEN_INLIERS) - math.log(crowding)
+    return appearance + INLIER_LOG_ODDS * math.log(inliers / EVEN_INLIERS / crowding)
 
 
 def is_verified(match: GeometricMatch, appearance: float) -> bool:

@@ -14,7 +14,7 @@ from tests.training.conftest import resnet_weights
 from training.backbones.loading import build_backbone
 from training.backbones.resnet import generalised_mean
 from training.backbones.vit import Block, VisionTransformer
-from training.data.views import view_pair
+from training.data.views import transplanted, view_pair
 from training.delg.config import LossConfig, ModelConfig
 from training.delg.losses import DelgObjective, arcface, corresponding_cells
 from training.delg.model import Delg, Extraction, Whitening
@@ -55,14 +55,31 @@ def test_arcface_widens_the_true_angle_unless_it_would_pass_pi(angle, widened):
     assert loss.item() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("rank", [0, 4])
-def test_whitening_starts_by_flattening_what_varies_most(rank):
+@pytest.mark.parametrize("rank, symmetric", [(0, False), (4, False), (4, True)])
+def test_whitening_starts_by_flattening_what_varies_most(rank, symmetric):
     torch.manual_seed(0)
     vectors = 100 + torch.randn(400, 8) * torch.tensor([9, 4, 1, 1, 1, 1, 1, 1])
-    whitening = Whitening(8, rank).requires_grad_(False)
+    whitening = Whitening(8, rank, symmetric).requires_grad_(False)
     whitening.start_from(vectors.split(4), directions=2)
     variances = torch.linalg.eigvalsh(whitening(vectors).T.cov())
     assert variances[-1] < 1.6 * variances[-4]
+
+
+@torch.no_grad()
+def test_the_autoencoder_starts_by_keeping_the_principal_components():
+    torch.manual_seed(0)
+    model = Delg(ModelConfig(), safetensors.torch.save(resnet_weights(width=16)))
+    cells = 3 + torch.randn(2000, 128) @ torch.randn(128, 256)
+    model.start_autoencoder(cells)
+    assert torch.allclose(model.decoder(model.encoder(cells)), cells, atol=0.05)
+    assert model.encoder(cells).mean(dim=0).abs().max() < 1e-3
+
+
+def test_an_object_is_transplanted_without_its_plain_background():
+    packshot, shelf = np.full((96, 96, 3), 255, np.uint8), np.zeros((96, 96, 3), np.uint8)
+    packshot[20:76, 32:64] = 255, 0, 0
+    red, green, _ = transplanted(packshot, shelf, np.random.default_rng(0)).T.astype(int)
+    assert (red - green > 100).mean() > 0.03 and (green > 200).mean() < 0.01
 
 
 def test_gem_is_the_cube_root_of_the_mean_cube_even_from_fp16():

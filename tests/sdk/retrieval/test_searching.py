@@ -29,10 +29,10 @@ def test_another_view_of_an_object_is_found_and_verified_alone(shop):
     assert [hit.score for hit in hits] == sorted((hit.score for hit in hits), reverse=True)
 
 
-def test_features_stand_for_their_image_in_any_store_of_their_model(shop, tmp_path):
+def test_features_stand_for_their_image_in_any_store_of_their_model(shop, tiny, bundle, tmp_path):
     photo, box = sample("motorcycle_right.png", 400), (20, 10, 380, 250)
     features = pickle.loads(pickle.dumps(shop.extract(photo, box=box)))
-    with Retriever(tmp_path / "other.db") as other:
+    with Retriever(tmp_path / "other.db", tiny) as other:
         other.add({"cat": sample("chelsea.png"), "bike": sample("motorcycle_left.png")})
         for store in (shop, other):
             direct, kept = store.search(photo, box=box), store.search(features)
@@ -40,9 +40,9 @@ def test_features_stand_for_their_image_in_any_store_of_their_model(shop, tmp_pa
             assert kept[0].verified and np.array_equal(kept[0].outline, direct[0].outline)
     with pytest.raises(InputError, match="pass it to extract"):
         shop.search(features, box=box)
-    delg = Retriever(tmp_path / "delg.db", local_features="delg")
-    with delg, pytest.raises(InputError, match="with the image itself"):
-        delg.search(features)
+    another = Retriever(tmp_path / "another.db", bundle.path)
+    with another, pytest.raises(InputError, match="with the image itself"):
+        another.search(features)
 
 
 @pytest.mark.parametrize("turns", range(4))
@@ -153,7 +153,9 @@ def test_the_papers_model_serves_through_the_same_class(export, tmp_path):
     with Retriever(tmp_path / "s.db", "delg") as retriever:
         retriever.add({name: sample(name) for name in CATALOGUE[2:4]})
         hit = retriever.search(sample("motorcycle_right.png"))[0]
+        turned = retriever.search(sample("motorcycle_right.png").rotate(90, expand=True))
     assert hit.id == "motorcycle_left.png" and hit.verified
+    assert [each.id for each in turned if each.verified] == [hit.id]
 
 
 def test_a_store_filled_in_one_precision_is_searched_in_another(catalogue, photos):
