@@ -1,25 +1,29 @@
-"""The default network against PyTorch FP32: `python -m benchmarks.speed.network`."""
+"""How much of the CPU's arithmetic the networks reach: `python -m benchmarks.speed.network`.
+
+The peak is the rate of one large INT8 matrix product, in the same runtime and on the same threads.
+"""
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
 
-import torch
+import numpy as np
+import onnx
 
-from benchmarks.accuracy.peer import transformers_dinov2
-from export.networks import fill
-from export.sources import Source
+from export.passes.details import without_auxiliary_outputs
+from export.passes.graphs import multiply_adds
+from sdk import embedder, retriever
 from sdk._util.machine import thread_budget
+from sdk.backends.onnx_runtime import create_session
 from sdk.backends.select import Request, open_backend
 from sdk.bundle.installed import find_bundle
-from sdk.bundle.layout import (
-    RETRIEVAL,
-    RETRIEVAL_GRAPH,
-)
-from sdk.retriever import DEFAULT_MODEL
-from training.backbones.loading import Normalise
+from sdk.bundle.layout import graph_file
+
+_SIDE = 2048
+_PEAK = "one large matrix product"
 
 
 def median_milliseconds(
@@ -37,25 +41,33 @@ def median_milliseconds(
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 
+def _matrix_product() -> Callable[[], object]:
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["" : 18]>
+        product (uint8[{_SIDE}, {_SIDE}] x) => (int32[{_SIDE}, {_SIDE}] y) {{
+            y = MatMulInteger (x, weights)
+        }}"""
+    )
+    values = np.random.default_rng(0).integers(64, size=(_SIDE, _SIDE), dtype=np.uint8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(values.view(np.int8), "weights"))
+    session = create_session(model.SerializeToString(), thread_budget())
+    return functools.partial(session.run, None, {"x": values})
+
+
 def main() -> None:
-    torch.set_num_threads(thread_budget())
-    bundle = find_bundle(DEFAULT_MODEL, RETRIEVAL)
-    backend, info = open_backend(bundle, RETRIEVAL_GRAPH, Request())
-    image = bundle.reference(RETRIEVAL_GRAPH)[0]["image"][:1]
-    network = fill(Source.shipped(DEFAULT_MODEL))[1][RETRIEVAL_GRAPH].module
-    backbone, tensor = transformers_dinov2(), torch.tensor(image)
-    pixels = Normalise()(tensor)
-    ours = f"{info.name} on {info.device} in {info.precision}"
-    with torch.inference_mode():
-        times = median_milliseconds(
-            {
-                "PyTorch FP32, the same network": lambda: network(tensor),
-                "transformers FP32, backbone alone": lambda: backbone(pixels),
-                ours: lambda: backend.run({"image": image}),
-            }
-        )
-    for name, milliseconds in times.items():
-        print(f"{name:36} {milliseconds:6.1f} ms  {milliseconds / times[ours]:.2f} x")
+    work, runs = {_PEAK: _SIDE**3}, {_PEAK: _matrix_product()}
+    for bundle in map(find_bundle, (retriever.DEFAULT_MODEL, embedder.DEFAULT_MODEL)):
+        for graph in bundle.manifest.graphs:
+            name = f"{bundle.manifest.name} {graph}"
+            model = onnx.load_from_string(bundle.read(graph_file(graph, "fp32")))
+            work[name] = sum(multiply_adds(without_auxiliary_outputs(model)).values())
+            backend, _ = open_backend(bundle, graph, Request(precision="int8", device="cpu"))
+            inputs = {key: x[:1] for key, x in bundle.reference(graph)[0].items()}
+            runs[name] = functools.partial(backend.run, inputs, details=False)
+    times = median_milliseconds(runs)
+    rates = {name: 2e-6 * work[name] / milliseconds for name, milliseconds in times.items()}
+    for name, rate in rates.items():
+        print(f"{name:28} {times[name]:6.1f} ms {rate:6.0f} GOP/s {rate / rates[_PEAK]:5.0%}")
 
 
 if __name__ == "__main__":
