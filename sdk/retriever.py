@@ -291,6 +291,8 @@ class Retriever(Catalogue):
             StoreError: The store cannot be read.
         """
         searching = self._searching(k, where, group_by, verify)
+        if isinstance(images, Features):
+            raise InputError("images=Features is one query; use search")
         if is_one_image(images):
             raise InputError(f"images={describe(images)} is one image; pass a list, or use search")
         taken = (self._pool.run(self._load, x) if is_in_memory(x) else x for x in images)

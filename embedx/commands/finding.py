@@ -47,6 +47,8 @@ def find(
     check_overwrite(out, "--out", *suffixes, source=source)
     video = Video(source) if is_video else None
     with runtime.retriever(store, create=False) as retriever:
+        if label:
+            retriever.count({label: []})  # it warns of a key that no image has
         if video:
             _follow(retriever, video, where, out, label, as_json)
         else:

@@ -65,11 +65,19 @@ class Runtime:
         create: bool = True,
     ) -> Retriever:
         from embedx.output.upgrades import showing_upgrade
+        from engines import SHIPPED
         from sdk import Retriever
+        from sdk.retrieval.store_models import other_model
+        from sdk.store.store import Store
 
         if not create:
             with existing(store):
                 pass
+        if recipe := SHIPPED.get(self.model or ""):  # now, and not after a long export
+            with Store(store) as peeked:
+                stored = peeked.model()
+            if stored and stored.name != recipe.name:
+                raise other_model(stored, recipe.name, peeked.name)
         with showing_upgrade():
             opened = self.exported(
                 lambda: Retriever(store, local_features=local_features, **vars(self))

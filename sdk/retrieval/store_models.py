@@ -60,12 +60,16 @@ def codec_of(store: Store) -> Codec:
     return FEATURE_TYPES[store.existing_model().local_features].codec
 
 
+def other_model(stored: ModelRecord, wanted: object, store: str) -> StoreError:
+    return StoreError(
+        f"{store} was filled by {stored}, not by {wanted}; "
+        "leave the model out to use the store's own, or index into a new store"
+    )
+
+
 def check_same(stored: ModelRecord, wanted: ModelRecord, store: str) -> None:
     if stored.fingerprint != wanted.fingerprint:
-        raise StoreError(
-            f"{store} was filled by {stored}, not by {wanted}; "
-            "leave the model out to use the store's own, or index into a new store"
-        )
+        raise other_model(stored, wanted, store)
     if stored.local_features != wanted.local_features:
         raise StoreError(
             f"{store} holds {stored.local_features} features, not {wanted.local_features}; "

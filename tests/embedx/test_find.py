@@ -28,6 +28,9 @@ def test_a_picture_gets_its_hits_and_outlines(catalogue, tmp_path):
     assert changed[100, 18:23].any() and not changed[400:, :300].any()
     assert embedx("find", catalogue, picture).stdout.count("motorcycle_left.png") == 4
     assert "no stored object" in embedx("find", catalogue, picture, "--where", "shelf=0").stderr
+    assert "'sku'" in embedx("find", catalogue, picture, "--label", "sku").stderr
+    other = embedx("find", catalogue, picture, "--model", "omniglot", status=1).stderr
+    assert "was filled by tiny" in other and "export" not in other
     assert "overwrite" in embedx("find", catalogue, picture, "--out", picture, status=2).stderr
 
 

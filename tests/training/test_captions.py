@@ -7,7 +7,7 @@ import pytest
 from benchmarks.accuracy.captions import read_entities, recalls
 from sdk import InputError
 from tests.helpers import shared, touch
-from training.data.captions import Captioned, cross_modal_ranks, read_captions
+from training.data.captions import Captioned, ImageFinder, cross_modal_ranks, read_captions
 
 EXPECTED = {"a.jpg": ['a café, "new"', "a shop"], "b.jpg": ["a dog"]}
 COCO = {
@@ -59,6 +59,16 @@ def test_a_split_is_a_name_or_a_list_of_images(tmp_path):
     assert list(read(tmp_path, "c.json", json.dumps(COCO), str(tmp_path / "dev.txt"))) == ["b.jpg"]
     with pytest.raises(InputError, match="no split dev"):
         read(tmp_path, "c.json", json.dumps(COCO), "dev")
+
+
+def test_a_path_may_start_at_the_table_if_it_leads_into_the_images(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for name in ("photos/a.jpg", "outside.jpg"):
+        (tmp_path / name).touch()
+    finder = ImageFinder(tmp_path / "photos", tmp_path / "table.csv")
+    assert finder.find("photos/a.jpg") == finder.find("a.jpg") == str(tmp_path / "photos/a.jpg")
+    with pytest.raises(InputError, match="no file"):
+        finder.find("outside.jpg")
 
 
 @pytest.mark.parametrize(

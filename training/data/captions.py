@@ -81,7 +81,8 @@ def cross_modal_ranks(
 
 
 class ImageFinder:
-    """Resolves an image name from a table: a path, or a file name that is unique in `folder`."""
+    """Resolves an image name from a table: a path from `folder` or from the table, or a file name
+    that is unique in `folder`."""
 
     def __init__(self, folder: Path, table: Path) -> None:
         self._folder, self._table = folder, table
@@ -90,6 +91,9 @@ class ImageFinder:
         path = self._folder / name.replace("\\", "/")
         if path.is_file():
             return str(path)
+        beside = self._table.parent / name.replace("\\", "/")
+        if beside.is_file() and beside.resolve().is_relative_to(self._folder.resolve()):
+            return str(self._folder / beside.resolve().relative_to(self._folder.resolve()))
         ending = _folded("/" + name.replace("\\", "/").removeprefix("./"))
         named = self._by_name.get(_folded(path.name), [])
         found = [other for other in named if _folded(other).endswith(ending)]
