@@ -189,7 +189,7 @@ class _OpenVino(_ImagePeer):
         precision = single.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         self.label = f"OpenVINO, cpu {f'{int8} int8' if int8 else precision}"
         queue, vectors = openvino.AsyncInferQueue(several), dict[int, np.ndarray]()
-        queue.set_callback(lambda request, n: vectors.update({n: request.results[0].copy()}))
+        queue.set_callback(lambda job, n: vectors.update({n: job.get_output_tensor().data.copy()}))
 
         def run(images: np.ndarray) -> np.ndarray:
             if len(images) == 1:

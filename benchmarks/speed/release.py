@@ -41,7 +41,13 @@ Call = tuple[Any, ...]  # a method of `release_worker.Worker`, and its arguments
 class _Contender:
     def __init__(self, checkout: Path, folder: Path, postgres: str | None) -> None:
         self._store = f"{postgres}?schema={folder.name}" if postgres else str(folder / "filled.db")
-        self._environment = os.environ | {"PYTHONPATH": str(checkout), "EMBEDX_HOME": str(folder)}
+        self._environment = os.environ | {
+            "PYTHONPATH": str(checkout),
+            "EMBEDX_HOME": str(folder),
+            # As in an installed package, a command finds its bytecode compiled.
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
+        }
         for model in ("dinov2-small", "photos", "siglip2-base"):
             command = [sys.executable, "-m", "embedx", "export", model]
             subprocess.run(

@@ -59,8 +59,7 @@ def image_files(
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Links are kept, except before a `..`, which leaves the folder that the link leads to."""
-    parts = Path(path).absolute().parts
-    if os.pardir not in parts:
+    if os.pardir not in os.fspath(path) or os.pardir not in (parts := Path(path).absolute().parts):
         return os.path.abspath(path)
     last = len(parts) - parts[::-1].index(os.pardir)
     with contextlib.suppress(ValueError):  # no file can have this name

@@ -38,9 +38,8 @@ def entries_of(images: Images, on_error: Callable[[OSError], object]) -> Iterato
         listed = images
     else:
         listed = [images]
-    if not is_stream(images):  # validate first, so that a bad entry adds nothing
-        listed = list(map(_checked, listed))
-    for entry in map(_checked, listed):
+    checked = map(_checked, listed)
+    for entry in checked if is_stream(images) else list(checked):  # so a bad entry adds nothing
         if isinstance(entry, tuple):
             yield Entry(*entry, is_file=False)
         else:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from more_itertools import chunked
 from PIL import Image
 
 from sdk._util.files import absolute, stamp_of, volume_of
@@ -33,6 +34,7 @@ _COMMIT_IMAGES = 64
 _COMMIT_SECONDS = 2.0
 _TICK_SECONDS, _IDLE_TICKS = 0.25, 4  # what a stream may keep us waiting before we commit
 _REMEMBERED_IDS = 100_000
+_CHECKED_AT_ONCE = 128
 
 
 class Indexing:
@@ -77,7 +79,7 @@ class Indexing:
                 if self._is_stream:
                     self._add_stream(entries)
                 else:
-                    self._add(entries)
+                    self._add(self._without_unchanged(entries))
                 self._finish_pending(report=True)
             finally:
                 self._commit()  # after Ctrl-C too, so that the next run resumes from here
@@ -95,6 +97,23 @@ class Indexing:
             while len(self._in_flight) > self._workers.depth:
                 self._collect()
             self._report_progress()
+
+    def _without_unchanged(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """The quick way past files that are stored as they are, a page to a transaction."""
+        for page in chunked(entries, _CHECKED_AT_ONCE):
+            with self._store.transaction() as connection:
+                stored = file_records.unchanged(connection, [x.id for x in page if x.is_file])
+            for entry in page:
+                key, metadata = self._key_of_file.get(entry.id, entry.id), stored.get(entry.id)
+                is_same = metadata and self._metadata.get(key, metadata) == metadata
+                was_given = entry.id in self._pending or entry.id in self._added
+                if was_given or not (entry.is_file and is_same):
+                    yield entry
+                    continue
+                self._unused_keys.discard(key)
+                self._report.skipped += 1
+                self._unreported += 1
+                self._report_progress()
 
     def _add_stream(self, entries: Iterator[Entry]) -> None:
         """What a stream has given cannot be read again, so it is stored whatever happens next."""

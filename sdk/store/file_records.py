@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import json
 import os
 from dataclasses import dataclass, replace
 
@@ -60,6 +61,19 @@ def remove(writer: Writer, name: object) -> bool:
     if found := resolve(connection, name):
         writer.delete(found[0])
     return bool(found)
+
+
+def unchanged(connection: Connection, paths: list[str]) -> dict[str, str]:
+    """The metadata of those files that are stored under this very path, untouched and whole."""
+    query = "SELECT origin, metadata FROM images JOIN thumbnails USING (row) WHERE id = ?"
+    found = {}
+    for path in paths if connection.has_table(schema.THUMBNAILS) else []:
+        for text, metadata in connection.execute(query, schema.as_key(path)):
+            origin = json.loads(text)
+            with contextlib.suppress(OSError, ValueError):
+                if (origin["path"], origin["stamp"]) == (path, stamp_of(path)):
+                    found[path] = metadata
+    return found
 
 
 def renamed_from(connection: Connection, now: Origin) -> Record | None:
