@@ -64,8 +64,8 @@ class DelgMatcher:
         for number in sorted(verified, key=lambda n: -found[n].beyond_chance)[:RELAYS]:
             features = self._decoded(candidates[number])
             in_query = project(found[number].transform, features.positions)
-            is_inside = ((in_query >= 0) & (in_query <= size)).all(axis=1)
-            relays.append((found[number], features.subset(is_inside)))
+            inside = np.flatnonzero(((in_query >= 0) & (in_query <= size)).all(axis=1))
+            relays.append((found[number], features.subset(inside)))
 
         @stage("geometry")
         def best_way(number: int) -> GeometricMatch | None:

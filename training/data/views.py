@@ -52,7 +52,7 @@ def transplanted(photo: np.ndarray, other: np.ndarray, rng: np.random.Generator)
     An object is often photographed in one place only, which must not come to stand for it.
     """
     side = len(photo)
-    mask = np.zeros((side, side), np.float32)
+    mask: np.ndarray = np.zeros((side, side), np.float32)
     if (hull := Picture(photo, (side, side), np.zeros((0, 2))).object_hull) is not None:
         cv2.fillConvexPoly(mask, hull.astype(np.int32), 1)
         scale = rng.uniform(0.45, 1.0)
