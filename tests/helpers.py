@@ -17,6 +17,7 @@ from PIL import Image
 
 from embedx.cli import main
 from export.draft import Draft, npz
+from export.passes.graphs import weight_layers
 from export.quantisation.sensitivity import run_on_cpu
 from export.tensorrt.builder import build_plan
 from export.variants import Variants
@@ -166,7 +167,8 @@ def assert_builds(folder, precision):
         for tensor in onnx.load_from_string(model).graph.initializer:
             weights[tensor.data_type] += math.prod(tensor.dims)
         stored_as = {"fp16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}[precision]
-        assert weights[stored_as] > weights.total() / 2
+        has_layers = weight_layers(onnx.load_from_string(bundle.read(graph_file(graph, "fp32"))))
+        assert weights[stored_as] > weights.total() / 2 or not has_layers  # a sum of words has none
         assert len(build_plan(trt, model, spec, 1 << 30)) > len(model) / 4
 
 

@@ -54,5 +54,7 @@ def test_cached_weights_are_read_with_no_request(bundle):
     assert int(python("-c", script).stdout) > 80e6
 
 
-def test_the_shipped_weights_stay_small():
-    assert sum(path.stat().st_size for path in ROOT.glob("engines/*.safetensors")) <= 10e6
+def test_weights_graphs_and_fixtures_stay_within_20_mb():
+    folders = "engines", "export/photos", "sdk/features/builtin", "tests/fixtures"
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    assert sum(x.stat().st_size for x in files if x.suffix not in (".py", ".pyc")) <= 20e6

@@ -21,9 +21,8 @@ from tests.helpers import embedx, python, sample
 STALE = "run `python -m export.write_templates`"
 
 
-def test_every_revision_has_a_small_template():
+def test_every_revision_has_a_template():
     assert all(find_template(Source.shipped(name)) for name in REVISIONS), STALE
-    assert sum(path.stat().st_size for path in GRAPHS.iterdir()) < 3e6
 
 
 @pytest.mark.slow

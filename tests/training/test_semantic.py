@@ -175,9 +175,10 @@ def test_the_papers_model_learns_exports_builds_and_locates(kitchen, tmp_path, m
 @pytest.mark.parametrize("base", ["adamine", "adamine-small"])
 def test_adamine_learns_exports_builds_and_serves_on_recipes(kitchen, tmp_path, base):
     shape = {"ingredients": 3, "instructions": 2, "recipe_width": 32}
+    shape |= {"width": 32, "text_dropout": 0.0} if base == "adamine-small" else {}
     bundle = trained_bundle(kitchen, tmp_path, base, kitchen, **shape)
     history = json.loads((tmp_path / "run/history.json").read_text())["losses"]
     assert history[0]["semantic"] > 2 * np.mean([step["semantic"] for step in history[-10:]])
     assert recall_at_1(bundle, kitchen) >= 60
-    for precision in ("fp16", "int8"):
+    for precision in ("fp16", "int8") if base == "adamine" else ("fp16",):  # it has no text layers
         assert_builds(bundle, precision)
