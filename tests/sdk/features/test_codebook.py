@@ -49,8 +49,8 @@ def test_a_signature_brings_a_descriptor_closer_than_its_word_alone(quantised):
 @given(SIGNATURES, SIGNATURES)
 def test_similarity_is_the_agreement_of_bits_cubed(first, second):
     agreement = 1 - (first ^ second).bit_count() / 32
-    (found,) = selectivity(np.array([first], np.uint64), np.array([second], np.uint64))
-    assert found == pytest.approx(agreement**3 if agreement > 0.125 else 0)
+    _, found = selectivity(np.array([first], np.uint64), np.array([second], np.uint64))
+    assert found.tolist() == pytest.approx([agreement**3] if agreement > 0.125 else [])
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), SIGNATURES), max_size=20))
