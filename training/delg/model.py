@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from sdk.errors import InputError
 from training.backbones.loading import Normalise, build_backbone
+from training.delg.adapter import Adapter
 from training.delg.config import ModelConfig
 
 LOCAL_WIDTH = 128
 _WITHIN_CLASS_WEIGHT = 0.4
-_MIDDLES = (0.15, 0.25)  # deviations of the Gaussians that pool for the adapter, in sides
-_MIDDLE_LENGTH = 1.6  # so that each varies about as much as the global vector
 
 
 class Whitening(nn.Module):
@@ -67,26 +66,6 @@ class Whitening(nn.Module):
             return F.normalize(centred + self.up(along), dim=-1)
         assert isinstance(self.down, nn.Linear)
         return F.normalize(centred + (along * self.gains) @ self.down.weight, dim=-1)
-
-
-class Adapter(nn.Module):
-    """A last linear layer, which starts as the identity.
-
-    It also sees the shallow map around the middle of the picture. That holds the colour and print
-    which tell look-alikes apart, and which the global vector has learned to ignore.
-    """
-
-    def __init__(self, width: int, shallow_width: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(width + len(_MIDDLES) * shallow_width, width)
-        for weights in self.linear.parameters():
-            nn.init.zeros_(weights)
-        self.mean = nn.Buffer(torch.zeros(self.linear.in_features))
-
-    def forward(self, features: Tensor) -> Tensor:
-        """From `Extraction.adapter_input`."""
-        change = self.linear(features - self.mean)
-        return F.normalize(features[:, : self.linear.out_features] + change, dim=-1)
 
 
 class Attention(nn.Module):
@@ -160,9 +139,6 @@ class Extraction(nn.Module):
         # position.
         centres = [model.cell_centres(size) + 5e-5 * n for n, size in enumerate(self.sizes)]
         self.register_buffer("centres", torch.cat(centres))
-        squares = (self.get_buffer("centres") - 0.5).square().sum(dim=1)
-        middles = torch.stack([(-squares / (2 * each**2)).softmax(0) for each in _MIDDLES])
-        self.register_buffer("middles", middles)
         self.count = min(model.config.local_count, len(self.get_buffer("centres")))
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -170,10 +146,13 @@ class Extraction(nn.Module):
         model, (vector, shallow) = self.model, self.pyramid(image)
         attention, cells = model.attention(shallow).topk(self.count, dim=1)
         descriptors = model.encoder(shallow).gather(1, cells[..., None].expand(-1, -1, LOCAL_WIDTH))
+        centres = self.get_buffer("centres")
+        if model.adapter:
+            vector = model.adapter(model.adapter.features(vector, shallow, centres))
         return (
-            model.adapter(self.adapter_input(vector, shallow)) if model.adapter else vector,
+            vector,
             F.normalize(descriptors, dim=-1),
-            F.embedding(cells, self.get_buffer("centres")),
+            F.embedding(cells, centres),
             attention,
         )
 
@@ -189,7 +168,3 @@ class Extraction(nn.Module):
             vectors.append(model.whitening(deep))
             maps.append(shallow)
         return F.normalize(sum(vectors[1:], vectors[0]), dim=-1), torch.cat(maps, dim=1)
-
-    def adapter_input(self, vector: Tensor, shallow: Tensor) -> Tensor:
-        middles = _MIDDLE_LENGTH * F.normalize(self.get_buffer("middles") @ shallow, dim=-1)
-        return torch.cat([vector, middles.flatten(1)], dim=1)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -16,7 +17,7 @@ import msgspec
 import numpy as np
 import torch
 import torch.nn.functional as F
-from more_itertools import chunked
+from more_itertools import chunked, flatten
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -28,19 +29,21 @@ from sdk.errors import InputError
 from sdk.features.codebook import Codebook
 from training.checkpoint import Checkpoint, prefixed
 from training.data.views import load_square, transplanted, view_pair
+from training.delg.adapter import Adapter
 from training.delg.config import DelgConfig
-from training.delg.model import Adapter, Delg, Extraction
+from training.delg.model import Delg, Extraction
 from training.delg.served import ServedSearch, Vectors
 from training.state import load_trained_state, trained_state
 
 MIN_PHOTOS, MIN_HELD_OUT = 3, 8  # of an object that lends photos to validation; in all
-# Held-out photos share the training photos' shops and light, so they flatter the vector, and
-# geometry carries over better to others. So the first is left only for a clear gain.
-_EVIDENCE_WEIGHTS, _CLEAR_GAIN = (1.5, 1.0, 2.5), 0.05
+# Held-out photos are few, and flatter the vector, since they share the training photos' shops and
+# light. So the first is left only for a clear gain.
+_EVIDENCE_WEIGHTS, _CLEAR_GAIN = (1.0, 0.5, 2.0), 0.05
 # The stored photo's share of an object's views: the others may all show another side of it.
-_STORED_SHARE = 0.25
+_STORED_SHARE = 1 / 3
 _NOISE = 0.01  # added to each entry, so that the layer cannot lean on what INT8 rounds away
 _MAX_CLASSES = 512  # in a batch
+_VIEWS_FOR_PARTS, _VIEWS_PER_PHOTO = 240, 4  # at most; at least
 _CHUNK = 16
 
 
@@ -110,7 +113,15 @@ class TuningTask:
 
     def initialise(self) -> None:
         """The adapter starts as the identity, so the first validation is the shipped model's."""
-        self.objective.adapter.mean.copy_(torch.tensor(np.vstack(self._views).mean(axis=0)))
+        adapter, rng = self.objective.adapter, np.random.default_rng(self.config.loop.seed + 2)
+        firsts = [paths[0] for paths in self._groups]
+        firsts = rng.permutation(firsts)[: _VIEWS_FOR_PARTS // _VIEWS_PER_PHOTO]
+        count = min(_VIEWS_FOR_PARTS // len(firsts), 2 * self.config.data.views)
+        views = [view for path in firsts for view in self._views_of(path, count, rng)]
+        maps = torch.cat([shallow for _, shallow in self._pyramids(views)])
+        with torch.autocast(maps.device.type, enabled=False):
+            adapter.choose_parts(maps, self._network.get_buffer("centres"))
+        adapter.mean.copy_(torch.tensor(np.vstack(self._views).mean(axis=0)))
 
     def validate(self) -> dict[str, float]:
         vectors = self._adapted()
@@ -139,7 +150,7 @@ class TuningTask:
         loop, rng = self.config.loop, np.random.default_rng(self.config.loop.seed + 1)
         by_class = list(self._views)
         for label, path in zip(self._answers, self._queries, strict=True):
-            views = self._views_of(path, self.config.data.views, rng)
+            views = self._embedded(self._views_of(path, self.config.data.views, rng))
             by_class[label] = np.vstack([by_class[label], views])
         optimiser = torch.optim.AdamW(self.objective.parameters(), weight_decay=loop.weight_decay)
         device = self.objective.adapter.mean.device
@@ -200,12 +211,12 @@ class TuningTask:
         for paths in tqdm(self._groups, "reading objects", leave=False):
             counts = [self.config.data.views] * len(paths)
             counts[0] = max(counts[0], round(sum(counts[1:]) * _STORED_SHARE / (1 - _STORED_SHARE)))
-            views = [self._views_of(path, n, rng) for path, n in zip(paths, counts, strict=True)]
-            vectors.append(np.vstack(views))
+            views = (self._views_of(path, n, rng) for path, n in zip(paths, counts, strict=True))
+            vectors.append(self._embedded(flatten(views)))
         return vectors
 
-    def _views_of(self, path: str, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The vectors of a photo as it is, and then among other photos' surroundings."""
+    def _views_of(self, path: str, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """A photo as it is, and then among other photos' surroundings."""
         views = [photo := self._square(path)]
         for number in range(1, count):
             other = self._square(rng.choice(self._groups[rng.integers(len(self._groups))]))
@@ -214,17 +225,24 @@ class TuningTask:
                 if number % 4
                 else view_pair(photo, other, self._side, rng)[0][1]
             )
-        return self._embedded(views)
+        return views
 
     def _square(self, path: str) -> np.ndarray:
         return load_square(path, self._side)
 
     @torch.no_grad()
-    def _embedded(self, images: list[np.ndarray]) -> np.ndarray:
+    def _embedded(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        adapter = self.objective.adapter
+        with torch.autocast(adapter.mean.device.type, enabled=False):
+            centres = self._network.get_buffer("centres").to(adapter.mean.device)
+            features = [adapter.features(*each, centres) for each in self._pyramids(images)]
+        return torch.cat(features).cpu().numpy()
+
+    def _pyramids(self, images: Iterable[np.ndarray]) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.objective.adapter.mean.device
         network = self._network.to(device)
-        batches = (torch.tensor(np.stack(each), device=device) for each in chunked(images, _CHUNK))
-        # In FP32, so that a resumed run has the same vectors wherever it first asks for them.
-        with torch.autocast(device.type, enabled=False):
-            inputs = [network.adapter_input(*network.pyramid(x)) for x in batches]
-        return torch.cat(inputs).cpu().numpy()
+        for batch in chunked(images, _CHUNK):
+            # In FP32, so that a resumed run has the same vectors wherever it first asks for them.
+            with torch.autocast(device.type, enabled=False):
+                pyramid = network.pyramid(torch.tensor(np.stack(batch), device=device))
+            yield pyramid
