@@ -35,10 +35,12 @@ def quantise(
     *,
     for_cpu: bool,
     stream_readers: Collection[str] = (),
+    by_token: Collection[str] = (),
 ) -> ModelProto:
     """Quantise the layers whose weights are in `chosen` to INT8.
 
     `stream_readers` names the weights of the layers whose input is an equalised residual stream.
+    On the CPU, the matmuls in `by_token` scale each token of their input on its own.
     """
     graph = Rewrite(model)
     layers = weight_layers(model)
@@ -65,7 +67,7 @@ def quantise(
             bias_corrections[name] = correction
         graph.constant(f"{weight}/scale", scales)
         if for_cpu:
-            _add_dynamic(graph, layer, values, bias_inputs)
+            _add_dynamic(graph, layer, values, bias_inputs, weight in by_token)
         else:
             scale = activation_scale(
                 channels[weight].peak.max(), of_stream=weight in stream_readers
@@ -129,7 +131,9 @@ def _add_static(
     graph.keep(layer.node, dict(enumerate([source, restored, *bias])))
 
 
-def _add_dynamic(graph: Rewrite, layer: Layer, values: np.ndarray, bias: list[str]) -> None:
+def _add_dynamic(
+    graph: Rewrite, layer: Layer, values: np.ndarray, bias: list[str], by_token: bool
+) -> None:
     """Add dynamic quantisation in the form onnxruntime fuses into one uint8 x int8 kernel."""
     name, (source, weight) = layer.node.output[0], layer.node.input[:2]
     if layer.is_conv:  # as im2col and a matmul, for which there is a fast kernel
@@ -137,6 +141,9 @@ def _add_dynamic(graph: Rewrite, layer: Layer, values: np.ndarray, bias: list[st
         values = values.transpose(2, 3, 1, 0).reshape(-1, len(values))
     elif layer.out_axis == 0:
         values = values.T
+    if by_token:
+        peaks = _token_peaks(graph, source, name)
+        source = graph.add("Div", [source, peaks], f"{name}/levelled")
     quantised, scale, zero = (f"{name}/{part}" for part in ("q", "scale", "zero"))
     graph.nodes.append(
         helper.make_node("DynamicQuantizeLinear", [source], [quantised, scale, zero])
@@ -149,11 +156,21 @@ def _add_dynamic(graph: Rewrite, layer: Layer, values: np.ndarray, bias: list[st
     result = graph.add("Cast", [result], f"{name}/float", to=FLOAT)
     scale = graph.add("Mul", [scale, f"{weight}/scale"], f"{name}/scales")
     result = graph.add("Mul", [result, scale], f"{name}/scaled")
+    if by_token:
+        result = graph.add("Mul", [result, peaks], f"{name}/restored")
     if bias:
         result = graph.add("Add", [result, *bias], f"{name}/biased")
     if layer.is_conv:
         graph.add("Transpose", [result], f"{name}/nchw", perm=[0, 3, 1, 2])
     graph.nodes[-1].output[0] = name
+
+
+def _token_peaks(graph: Rewrite, source: str, name: str) -> str:
+    """A few of a transformer's tokens can be a thousand times as large as the rest."""
+    axes = graph.constant("int8/last axis", np.array([-1]))
+    peaks = graph.add("ReduceMax", [graph.add("Abs", [source], f"{name}/abs"), axes], f"{name}/max")
+    floor = graph.constant("int8/least peak", np.array(1e-6, np.float32))
+    return graph.add("Max", [peaks, floor], f"{name}/peaks")
 
 
 def _im2col(graph: Rewrite, layer: Layer, values: str, zero: str) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ from sdk.bundle.manifest import Graph
 MIN_INT8_FRACTION = 0.5
 # Error budgets (1 - cosine), well inside the gate's limit, since unseen photos do worse.
 _ERROR_BUDGET = (1 - LIMITS["int8"].mean) * 0.55
-_ERROR_BUDGET_WITH_SKIPS = (1 - LIMITS["int8"].mean) * 0.75
+_FINAL_ERROR_BUDGET = (1 - LIMITS["int8"].mean) * 0.75  # with skips, or with scales by token
 _SMOOTHQUANT_ALPHAS = (0.5, 0.65, 0.8)
 _MAX_KEPT_BYTES = 300_000
 _TRIAL_ITEMS = 6
@@ -43,6 +44,7 @@ class Decisions:
     layers: tuple[str, ...]  # the weights that are in INT8
     skips: int  # the number of last blocks whose skip connections are too
     measured: dict[str, bytes] | None = None  # each layer's `Channels`, if small enough to keep
+    by_token: tuple[str, ...] = ()  # those of `layers` that scale each token on its own
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ def to_int8(
     for_cpu: bool,
     decided: Decisions | None = None,
 ) -> Quantised:
-    """Apply SmoothQuant, then keep in float the layers most sensitive per multiply-add."""
+    """Apply SmoothQuant, then keep in float the layers most sensitive per multiply-add.
+
+    On the CPU, such a matmul is first tried with a scale for each token.
+    """
     # The CPU's scales are dynamic, and its skip connections stay in float.
     model, readers = (model, set()) if for_cpu else equalise_streams(model, calibration)
     counts, groups = multiply_adds(model), layers_by_weight(model)
@@ -85,13 +90,15 @@ def to_int8(
     else:
         measured = layer_channels(model, calibration)
 
+    apply = functools.partial(quantise, for_cpu=for_cpu, stream_readers=readers)
+
     def result(quantised: ModelProto, decisions: Decisions) -> Quantised:
         fraction = sum(fractions[weight] for weight in decisions.layers)
         return Quantised(quantised, decisions, fraction, len(groups) - len(decisions.layers))
 
     if decided:
         balanced = smooth(model, measured, decided.alpha, leave=readers)
-        model = quantise(*balanced, decided.layers, for_cpu=for_cpu, stream_readers=readers)
+        model = apply(*balanced, decided.layers, by_token=decided.by_token)
         return result(_skip_quantiser(model, calibration)[1](decided.skips), decided)
     trial = {name: x[:: -(-len(x) // _TRIAL_ITEMS)] for name, x in calibration.items()}
     expected = run_on_cpu(model, graph, trial)
@@ -102,16 +109,16 @@ def to_int8(
         return 1 - min(compare(graph, wanted, actual).mean.values())
 
     def error_with(alpha: float) -> float:
-        trying = smooth(model, measured, alpha, leave=readers)
-        return error(quantise(*trying, candidates, for_cpu=for_cpu, stream_readers=readers))
+        return error(apply(*smooth(model, measured, alpha, leave=readers), candidates))
 
     errors = {alpha: error_with(alpha) for alpha in _SMOOTHQUANT_ALPHAS}
     alpha = min(errors, key=errors.__getitem__)
     smoothed, channels = smooth(model, measured, alpha, leave=readers)
 
-    def with_int8(weights: Collection[str]) -> ModelProto:
-        return quantise(smoothed, channels, weights, for_cpu=for_cpu, stream_readers=readers)
+    def with_int8(weights: Sequence[str], by_token: Sequence[str] = ()) -> ModelProto:
+        return apply(smoothed, channels, [*weights, *by_token], by_token=by_token)
 
+    by_token: list[str] = []
     if min(errors.values()) > _ERROR_BUDGET:
         few = {name: x[:_LAYER_TRIAL_ITEMS] for name, x in trial.items()}
         sensitivity = _layer_sensitivity(smoothed, channels, graph, few, for_cpu)
@@ -125,14 +132,22 @@ def to_int8(
             True,
             key=lambda count: error(with_int8(candidates[:count])) > _ERROR_BUDGET,
         )
-        candidates = candidates[: min_count + extra]
-    blocks, with_skips = _skip_quantiser(with_int8(candidates), calibration)
+        candidates, rest = candidates[: min_count + extra], candidates[min_count + extra :]
+        rest = [weight for weight in rest if for_cpu and not groups[weight][0].is_conv]
+        count = bisect.bisect_left(
+            range(1, len(rest) + 1),
+            True,
+            key=lambda n: error(with_int8(candidates, rest[:n])) > _FINAL_ERROR_BUDGET,
+        )
+        by_token = rest[:count]
+    blocks, with_skips = _skip_quantiser(with_int8(candidates, by_token), calibration)
     skips = bisect.bisect_left(
-        range(1, blocks + 1), True, key=lambda n: error(with_skips(n)) > _ERROR_BUDGET_WITH_SKIPS
+        range(1, blocks + 1), True, key=lambda n: error(with_skips(n)) > _FINAL_ERROR_BUDGET
     )
     packed = {n: np.array([c.peak, c.mean], np.float32).tobytes() for n, c in measured.items()}
     is_kept = for_cpu and sum(map(len, packed.values())) <= _MAX_KEPT_BYTES
-    decisions = Decisions(alpha, tuple(candidates), skips, packed if is_kept else None)
+    layers = (*candidates, *by_token)
+    decisions = Decisions(alpha, layers, skips, packed if is_kept else None, tuple(by_token))
     return result(with_skips(skips), decisions)
 
 

@@ -232,3 +232,24 @@ def test_smoothing_leaves_a_weight_that_something_else_reads_too():
         create_session(m.SerializeToString(), 1).run(None, inputs) for m in (model, smoothed)
     )
     assert np.allclose(before, after, rtol=1e-4)
+
+
+def test_on_the_cpu_a_layer_with_one_huge_token_is_scaled_by_token():
+    rng = np.random.default_rng(0)
+    model = onnx_model(
+        """g (float[N, 16, 256] x) => (float[N, 16, 32] y) {
+            hidden = MatMul (x, sturdy)
+            uneven = Mul (hidden, sizes)
+            y = MatMul (uneven, fragile)
+        }""",
+        sturdy=rng.normal(0, 1 / 16, (256, 32)).astype(np.float32),
+        sizes=np.float32([[1000], *[[1]] * 14, [0]]),
+        fragile=rng.normal(size=(32, 32)).astype(np.float32),
+    )
+    graph = Graph({"x": Tensor("float32", (16, 256))}, {"y": Tensor("float32", (16, 32))}, {}, 1)
+    calibration, unseen = ({"x": rng.normal(size=(6, 16, 256)).astype("f")} for _ in range(2))
+    result = to_int8(model, graph, calibration, for_cpu=True)
+    assert result.decisions.by_token == ("fragile",) and result.fraction == pytest.approx(1)
+    again = to_int8(model, graph, calibration, for_cpu=True, decided=result.decisions)
+    expected, actual = (run_on_cpu(m, graph, unseen)["y"] for m in (model, again.model))
+    assert cosine(expected[:, 1], actual[:, 1]) > 0.999 and not actual[:, -1].any()
