@@ -16,7 +16,7 @@ GRAPHS = _FOLDER / "graphs"  # each revision's, without its weights
 APPEARANCE_WEIGHTS = _FOLDER / "appearance.safetensors"  # of the check that all models share
 
 
-SIGLIP_WEIGHT = 0.3  # SigLIP's share of a cosine in dinov2-siglip2; above 0 and below 1
+SIGLIP_WEIGHT = 0.15  # SigLIP's share of a cosine in dinov2-siglip2; above 0 and below 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Recipe:
     licence: str
     # Earlier revisions of a Verifier with this very tower, whose galleries it therefore reads.
     same_vectors: tuple[str, ...] = ()
-    joint: Joint | None = None  # such a model has no config or checkpoint of its own
+    joint: Joint | None = None  # its checkpoint holds only the mean of its semantic vectors
 
     @property
     def config(self) -> Path:

@@ -116,7 +116,8 @@ def _joint(source: Source, draft: Draft) -> Networks:
     assert isinstance(network.module, Extraction)
     tower = siglip.ImageTower.without_background(joined["backbone"])
     module = JointExtraction(network.module, tower, joined["weight"])
-    part = SemanticPart(joined["fingerprint"], module.split, joined["weight"])
+    centre = tuple(round(x, 4) for x in source.checkpoint.arrays["semantic.centre"].tolist())
+    part = SemanticPart(joined["fingerprint"], module.split, joined["weight"], centre)
     _set_settings(draft, replace(draft.manifest.settings_as(RetrievalSettings), semantic=part))
     return {RETRIEVAL_GRAPH: replace(network, module=module, outputs=module.output_names)}
 

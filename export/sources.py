@@ -40,7 +40,8 @@ class Source:
                 "weight": joint.weight,
             }
             notes = instance.checkpoint.notes | {"paper": recipe.paper, "joined": joined}
-            checkpoint = Checkpoint(notes, instance.checkpoint.arrays)
+            own = Checkpoint.load(recipe.checkpoint).arrays
+            checkpoint = Checkpoint(notes, instance.checkpoint.arrays | own)
             return cls(name, recipe.revision, recipe.licence, checkpoint)
         earlier = tuple(cls.shipped(revision).fingerprint for revision in recipe.same_vectors)
         checkpoint = Checkpoint.load(recipe.checkpoint)

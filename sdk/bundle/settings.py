@@ -35,6 +35,7 @@ class SemanticPart:
     fingerprint: str  # the Embedder's
     start: int  # the index of its first entry
     weight: float
+    centre: tuple[float, ...]  # the mean of the Embedder's image vectors
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from more_itertools import chunked
 
 from sdk._util.arrays import unit_rows
 from sdk._util.timing import stage
-from sdk.bundle.settings import RetrievalSettings
+from sdk.bundle.settings import SemanticPart
 from sdk.features.extractors import QueryFeatures, Views, WordScores
 from sdk.matching import verdict
 from sdk.matching.alignment import Picture
@@ -33,6 +33,7 @@ SHORTLIST_SIZE = 200  # by global vector, and as many by visual words
 CANDIDATES = 100  # for spatial verification, by vector and words together
 CANDIDATES_BY_WORDS = 20  # by words alone, for an object that the vector misses in clutter
 CANDIDATES_BY_COLOUR = 8  # the nearest by vector, when nothing is verified
+CANDIDATES_BY_SEMANTIC = 8  # that SigLIP then moves up; past them, query expansion orders better
 
 # Each kind of evidence is added to the cosine.
 WORD_WEIGHT, MAX_WORD_EVIDENCE = 20.0, 0.5
@@ -42,6 +43,8 @@ APPEARANCE_WEIGHT, APPEARANCE_RANGE = 0.04, (-3, 3)
 OVERLAP_WEIGHT = 0.3  # of several views of a scene, the nearest comes first
 CENTRE_EVIDENCE = 0.2  # of several verified objects, a photo is of the one at its centre
 COLOUR_WEIGHT = 0.4
+SEMANTIC_WEIGHT = 2.5  # of the centred cosine of SigLIP's part of a vector, for the first hit
+SEMANTIC_ORDER_SHARE = 0.4  # of that for the rest: more helps plain objects, and costs buildings
 WEAK_FIT_WEIGHT = 0.5  # where colour has a say too: such a fit may be of a shared background
 TEXT_WEIGHT, SURPLUS_WEIGHT = 5.0, 0.2  # with words too: of their cosine; of a score past 1
 
@@ -129,16 +132,20 @@ def rank(
             return lambda _, __: iter(())
         stored = reader.locals(listed.candidates, model.codec.record) if verify else {}
         candidates = {row: Candidate(*stored[row]) for row in listed.candidates if verify}
-    checked, evidence = dict[int, Checked](), Evidence(*np.zeros((2, len(listed.rows))))
+    checked, local = dict[int, Checked](), np.zeros(len(listed.rows))
     if verify:
-        checked, evidence = verify_candidates(store, model, query, listed, candidates, map_)
+        checked, local = verify_candidates(store, model, query, listed, candidates, map_)
+    # SigLIP is good at choosing the first hit, but poor at finding more views of a verified one.
+    semantic = _semantic_evidence(model.settings.semantic, features.vector, listed.vectors)
+    share = 0 if any(each.verified for each in checked.values()) else SEMANTIC_ORDER_SHARE
+    evidence = Evidence(local + share * semantic.clip(0), local + semantic)
     runners_up = np.sort(listed.cosines)[:-3:-1].tolist()
 
     @stage("shortlist")
     def ordered(more: Filter, k: int) -> Iterator[Ranked]:
         with store.reading([*where, *more]) as reader:
             rows, scores, cosines = fuse(
-                reader, features.vector, listed, evidence, k + 1, model.settings
+                reader, features.vector, listed, evidence, k + 1, model.settings.evidence_weight
             )
         if words:
             scores = _with_text(scores, words.cosines(rows))
@@ -195,7 +202,7 @@ def verify_candidates(
     listed: Shortlist,
     candidates: dict[int, Candidate],
     map_: Map,
-) -> tuple[dict[int, Checked], Evidence]:
+) -> tuple[dict[int, Checked], np.ndarray]:
     """The candidates that a transform fits, by row, and the evidence that they give.
 
     This is the slow step, so it holds the store only to read thumbnails.
@@ -222,11 +229,20 @@ def verify_candidates(
     if isinstance(model.matcher, SiftMatcher) and not any(x.verified for x in checked.values()):
         others = [thumbnails.get(row) for row in listed.rows[nearest].tolist()]
         if (colours := _colour_similarities(picture.pixels, others)) is not None:
-            for_first = evidence * WEAK_FIT_WEIGHT
-            for_first[nearest] += COLOUR_WEIGHT * colours
-            # A vector with a semantic part holds enough colour to order the rest.
-            return checked, Evidence(evidence if model.settings.semantic else for_first, for_first)
-    return checked, Evidence(evidence, evidence)
+            evidence *= WEAK_FIT_WEIGHT
+            evidence[nearest] += COLOUR_WEIGHT * colours
+    return checked, evidence
+
+
+def _semantic_evidence(
+    part: SemanticPart | None, query: np.ndarray, vectors: np.ndarray
+) -> np.ndarray:
+    """Positive for the best few. Uncentred, a dark or empty picture is near to every query."""
+    if part is None:
+        return np.zeros(len(vectors))
+    centred = unit_rows(unit_rows(np.vstack([query, vectors])[:, part.start :]) - part.centre)
+    cosines = centred[1:] @ centred[0]
+    return SEMANTIC_WEIGHT * (cosines - np.sort(cosines)[-CANDIDATES_BY_SEMANTIC:][0])
 
 
 def _match_evidence(checked: Checked, size: tuple[int, int]) -> float:
@@ -281,10 +297,9 @@ def fuse(
     listed: Shortlist,
     evidence: Evidence,
     k: int,
-    settings: RetrievalSettings,
+    weight: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows among which are the `k` best, with their scores and their cosines to the query."""
-    weight = settings.evidence_weight
     bonus = weight * (evidence.for_order + listed.word_evidence)
     expanded, augmented = expand_query(query, listed.vectors, listed.cosines + bonus)
     found = [listed.rows, reader.shortlist(expanded, k + len(listed.rows))]
@@ -302,8 +317,6 @@ def fuse(
     # Expansion and weak word evidence find more views of the best hit, but are poor at choosing it.
     strong = evidence.for_first + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
     direct = listed.cosines + weight * strong
-    if part := settings.semantic:  # the reverse holds for SigLIP, so it counts most for the first
-        direct += listed.vectors[:, part.start :] @ query[part.start :] / part.weight
     if len(here):
         first = here[direct[there].argmax()]
         scores[first] = max(

@@ -10,7 +10,9 @@ from engines.backbones import BACKBONES
 from export.sources import Source
 from sdk import Embedder, Retriever
 from sdk.backends.gate import compare
+from sdk.bundle.settings import SemanticPart
 from sdk.preprocess import images
+from sdk.retrieval.ranking import _semantic_evidence
 from tests.helpers import embedx, sample
 
 NAME = "dinov2-siglip2"
@@ -78,3 +80,11 @@ def test_text_search_loads_only_the_text_tower_and_gives_siglips_cosines(export,
     expected = dict(zip(photos, cosines, strict=True))
     assert hits[0].id == "chelsea"
     assert {hit.id: hit.score for hit in hits} == pytest.approx(expected, abs=0.015)
+
+
+def test_what_all_pictures_share_gives_no_evidence():
+    part = SemanticPart("a" * 64, start=1, weight=0.25, centre=(0.8, 0, 0))
+    query, empty, alike = np.array([[0, 0.8, 0.6, 0], [0, 1, 0, 0], [0, 0.45, 0.7, 0.55]]) / 2
+    assert query @ empty > query @ alike
+    for_empty, for_alike = _semantic_evidence(part, query, np.stack([empty, alike]))
+    assert for_empty == 0 and for_alike > 1

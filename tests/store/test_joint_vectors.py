@@ -16,7 +16,7 @@ from tests.helpers import embedx, sample
 pytestmark = pytest.mark.filterwarnings("error:.*no vector for text search")
 
 PICTURES = ["astronaut.png", "chelsea.png", "coffee.png"]
-PART = SemanticPart("a" * 64, start=16, weight=0.25)
+PART = SemanticPart("a" * 64, start=16, weight=0.25, centre=(0.0,) * 48)
 WORDS = unit_rows(np.random.default_rng(0).normal(size=48))
 
 
