@@ -114,8 +114,8 @@ class TuningTask:
     def initialise(self) -> None:
         """The adapter starts as the identity, so the first validation is the shipped model's."""
         adapter, rng = self.objective.adapter, np.random.default_rng(self.config.loop.seed + 2)
-        firsts = [paths[0] for paths in self._groups]
-        firsts = rng.permutation(firsts)[: _VIEWS_FOR_PARTS // _VIEWS_PER_PHOTO]
+        firsts = rng.permutation([paths[0] for paths in self._groups])
+        firsts = firsts[: _VIEWS_FOR_PARTS // _VIEWS_PER_PHOTO]
         count = min(_VIEWS_FOR_PARTS // len(firsts), 2 * self.config.data.views)
         views = [view for path in firsts for view in self._views_of(path, count, rng)]
         maps = torch.cat([shallow for _, shallow in self._pyramids(views)])
