@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import io
 import os
 import stat
 from typing import IO, Any
 
-from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
+from PIL import (
+    ExifTags,
+    Image,
+    JpegImagePlugin,  # noqa: F401  (it registers its reader)
+    PngImagePlugin,
+    TiffImagePlugin,
+)
 
 from sdk._util.files import UNREAD_SUFFIXES
 from sdk.errors import ImageError
@@ -24,7 +31,20 @@ _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _BYTES_PER_PIXEL = {"WEBP": 17, "AVIF": 17, "HEIF": 17, "JPEG2000": 25}
 _MAX_TIFF_PIXELS = 170_000_000  # Pillow's TIFF reader applies a limit of its own, just above
 _MAX_READ_BYTES = 50_000_000
-_JPEG_END = b"\xff\xd9"
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+
+_has_own_limit = contextvars.ContextVar("has own pixel limit", default=False)
+_pillows_check = Image._decompression_bomb_check
+
+
+def _check_unless_ours(*args: Any, **kwargs: Any) -> None:
+    if not _has_own_limit.get():
+        _pillows_check(*args, **kwargs)
+
+
+# Pillow 13 applies its limit as it reads a JPEG's header. Raising that limit would raise it for
+# the whole application, so it is passed over only within `identify`. `check_size` follows that.
+Image._decompression_bomb_check = _check_unless_ours
 
 
 def open_file(path: str | os.PathLike[str], stack: contextlib.ExitStack) -> IO[bytes]:
@@ -50,20 +70,26 @@ def read_file(path: str) -> bytes | None:
 
 def identify(file: IO[bytes], name: str) -> Image.Image:
     """`Image.open` without its process-wide pixel limit, which refuses 200-megapixel photos."""
-    _register_readers()
     prefix = file.read(16)
+    if not prefix.startswith(_JPEG_START):
+        _register_other_readers()
     if not prefix:
         raise ImageError(name, "the file is empty")
     for format_name in _FORMATS:
         reader, accepts = Image.OPEN.get(format_name, (None, None))
         if reader and accepts and accepts(prefix) is True:
             file.seek(0)
+            own_limit = _has_own_limit.set(format_name == "JPEG")
             try:
                 return reader(file, "")
+            except Image.DecompressionBombError as error:
+                raise ImageError(name, f"too large; reduce it first ({error})") from error
             except SyntaxError as error:  # or the wrong reader: AVIF and HEIF share a signature
                 if "pixel mode" in str(error):
                     cause = "its kind of TIFF pixel is not read; save it with 8 or 16-bit integers"
                     raise ImageError(name, cause) from error
+            finally:
+                _has_own_limit.reset(own_limit)
     if prefix[8:12] in _HEIF_BRANDS and "HEIF" not in Image.OPEN:
         raise ImageError(name, "HEIC needs the heif extra: pip install pillow-heif")
     raise ImageError(name, f"not an image, or its header is damaged (read: {', '.join(_FORMATS)})")
@@ -120,7 +146,8 @@ def orientation(image: Image.Image) -> int:
 
 
 @functools.cache
-def _register_readers() -> None:
+def _register_other_readers() -> None:
+    """They take longer to import than a photo takes to decode."""
     Image.init()
     # Editors write megabytes of history into one chunk. Pillow's limit on them all still holds.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY

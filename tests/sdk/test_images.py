@@ -175,9 +175,27 @@ def test_past_the_pixel_limit_the_header_is_enough_to_refuse():
         load_photo(data)
 
 
-def test_a_200_megapixel_photo_loads():
-    data = encoded(Image.new("L", (16320, 12240), 90), "JPEG")
+def claiming(size, kind):
+    """A small file whose header gives this size."""
+    data = bytearray(encoded(Image.new("RGB", (8, 8)), kind))
+    at = data.index(b"\xff\xc0") + 5 if kind == "JPEG" else data.index(b"\x9d\x01\x2a") + 3
+    data[at : at + 4] = struct.pack(">HH" if kind == "JPEG" else "<HH", *size)
+    return bytes(data)
+
+
+@pytest.mark.parametrize(("kind", "side"), [("JPEG", 20_000), ("WEBP", 16_000)])
+def test_a_huge_picture_is_called_too_large_and_not_damaged(kind, side):
+    with pytest.raises(ImageError, match="reduce it first"):
+        load_photo(claiming((side, side), kind))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [(12000, 9000), (16320, 12240)])
+def test_a_phones_largest_photo_loads_and_the_application_keeps_pillows_limit(size):
+    data = encoded(Image.new("L", size, 90), "JPEG")
     assert load_photo(data, max_side=640).pixels.size == (640, 480)
+    with pytest.raises((Image.DecompressionBombError, Image.DecompressionBombWarning)):
+        Image.open(io.BytesIO(data))
 
 
 @pytest.mark.parametrize(
