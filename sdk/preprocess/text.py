@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-import tokenizers
 
 from sdk.errors import InputError
 
@@ -38,6 +37,8 @@ class Tokeniser:
     """
 
     def __init__(self, tokenizer: str | bytes, length: int, lines: Sequence[int] = ()) -> None:
+        import tokenizers  # late, since images alone do not need it
+
         buffer = tokenizer.encode() if isinstance(tokenizer, str) else tokenizer
         self._tokenizer = tokenizers.Tokenizer.from_buffer(buffer)
         self._tokenizer.encode_special_tokens = True  # a typed "<eos>" stays text

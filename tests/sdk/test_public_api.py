@@ -8,7 +8,7 @@ import re
 import pytest
 
 import sdk
-from tests.helpers import sample
+from tests.helpers import python, sample
 
 CLASSES = [kind for name in sdk.__all__ if inspect.isclass(kind := getattr(sdk, name))]
 CALLS = [
@@ -47,3 +47,9 @@ def test_one_logger_tells_the_backend_and_each_calls_stages(tiny, tmp_path, capl
     (added,) = [message for message in caplog.messages if message.startswith("Retriever.add took")]
     assert "network" in added  # which ran on another thread
     assert re.match(r"Retriever.search took [\d.]+ ms .*geometry [\d.]+", caplog.messages[-1])
+
+
+def test_names_load_at_their_first_use():
+    loaded = python("-c", "import sys; from sdk import Error; print(*sys.modules)").stdout.split()
+    assert "sdk.errors" in loaded and "cv2" not in loaded
+    assert set(sdk.__all__) <= set(dir(sdk)) and not hasattr(sdk, "Retreiver")
