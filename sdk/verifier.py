@@ -92,7 +92,9 @@ class Verifier:
         self.bundle = find_bundle(DEFAULT_MODEL if model is None else model, VERIFICATION)
         self._settings = self.bundle.manifest.settings_as(VerificationSettings)
         self._head = self.bundle.arrays(HEAD_FILE)
-        self._runner, self.backend = open_backend(self.bundle, VERIFICATION_GRAPH, request)
+        self._runner, self.backend = open_backend(
+            self.bundle, VERIFICATION_GRAPH, request, paired=True
+        )
         self._graphs = FeatureGraphs(self.bundle, self.backend)
         self._pairs = PairMatcher(self._graphs) if self._settings.geometry else None
         # A gallery's visual words, by row, are found when first needed and kept while it lives.

@@ -114,11 +114,15 @@ def run_session(session: Any, outputs: list[str], feed: Arrays) -> list[np.ndarr
 
 
 class OnnxRuntime(ForkAware):
-    def __init__(self, read_model: Callable[[], bytes], graph: Graph, threads: int) -> None:
+    def __init__(
+        self, read_model: Callable[[], bytes], graph: Graph, threads: int, busy_count: int = 1
+    ) -> None:
+        """`busy_count` threads work during a usual call. Its session is the one loaded now."""
         self._read_model, self._graph, self._threads = read_model, graph, threads
         self._closed = False
         self._lock = threading.Lock()
-        self._sessions = {threads: create_session(read_model(), threads)}  # by thread count
+        self._sessions: dict[int, Any] = {}  # by thread count
+        self._session(busy_count)
         # The CPU runs one item at a time. It is no slower, memory stays at its first peak, and
         # dynamic INT8 scales cannot make a vector depend on the other items in its batch.
         self.batch_size = 1
@@ -131,7 +135,7 @@ class OnnxRuntime(ForkAware):
             part = slice(start, start + self.batch_size)
             feed = {name: np.ascontiguousarray(array[part]) for name, array in inputs.items()}
             with busy_thread() as busy_count:
-                session = self._session(cores_are_busy=2 * busy_count > self._threads)
+                session = self._session(busy_count)
                 if any(x.name == DETAILS_SWITCH for x in session.get_overridable_initializers()):
                     feed[DETAILS_SWITCH] = np.array(details)
                 results = run_session(session, list(outputs), feed)
@@ -144,9 +148,9 @@ class OnnxRuntime(ForkAware):
         with self._lock:
             self._closed, self._sessions = True, {}
 
-    def _session(self, *, cores_are_busy: bool) -> Any:
+    def _session(self, busy_count: int) -> Any:
         """The session to use: when most cores are busy, single-threaded beats a shared pool."""
-        threads = 1 if cores_are_busy else self._threads
+        threads = 1 if 2 * busy_count > self._threads else self._threads
         with self._lock:
             if self._closed:
                 raise BackendError("the backend is closed")

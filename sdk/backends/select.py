@@ -75,15 +75,16 @@ class Request:
 
 
 def open_backend(
-    bundle: Bundle, graph: str, request: Request, *, details: bool = False
+    bundle: Bundle, graph: str, request: Request, *, details: bool = False, paired: bool = False
 ) -> tuple[Backend, BackendInfo]:
     """Open the first backend that works: TensorRT, onnxruntime on CUDA, then on the CPU.
 
     Args:
         details: Whether most calls will ask for the auxiliary outputs. Either kind of call is
             served, but on a GPU the first call of the other kind may load the network again.
+        paired: Whether a second thread works beside most calls, which leaves them fewer cores.
     """
-    selector = _Selector(bundle, graph, request, details)
+    selector = _Selector(bundle, graph, request, details, paired)
     backend, info = selector.select()
 
     def open_twin() -> Backend:
@@ -122,8 +123,10 @@ def check_accuracy(
 class _Selector:
     """Tries backends from fastest to slowest, recording why each one is rejected."""
 
-    def __init__(self, bundle: Bundle, graph: str, request: Request, details: bool) -> None:
-        self.bundle, self.graph, self.request = bundle, graph, request
+    def __init__(
+        self, bundle: Bundle, graph: str, request: Request, details: bool, paired: bool = False
+    ) -> None:
+        self.bundle, self.graph, self.request, self.paired = bundle, graph, request, paired
         self.spec = bundle.manifest.graphs[graph]
         # whether a GPU may run the lean graph, which has no auxiliary outputs
         self.lean = not details and has_lean_twin(self.spec)
@@ -244,7 +247,7 @@ class _Selector:
         bundle, name = self.bundle, graph_file(self.graph, variant)
         threads = thread_budget(self.request.threads)
         if gpu is None:
-            return OnnxRuntime(lambda: bundle.read(name), self.spec, threads)
+            return OnnxRuntime(lambda: bundle.read(name), self.spec, threads, 1 + self.paired)
         return OnnxRuntimeCuda(bundle.read(name), self._graph_spec(self.lean), threads, gpu)
 
     def _check_graph(self, backend: Backend, variant: str, gpu: int | None) -> None:

@@ -44,7 +44,13 @@ class RetrievalModel:
             raise InputError(f"{manifest.name} has no {local_features} features; use rootsift")
         settings = manifest.settings_as(RetrievalSettings)
         codebook = Codebook.read(bundle, kind.codebook)
-        network = open_backend(bundle, RETRIEVAL_GRAPH, request, details=kind.from_network)
+        network = open_backend(
+            bundle,
+            RETRIEVAL_GRAPH,
+            request,
+            details=kind.from_network,
+            paired=not kind.from_network,
+        )
         return cls(settings, kind, codebook, network, FeatureGraphs(bundle, network[1]))
 
     def for_store(self, photos: Sequence[Photo]) -> list[StoredFeatures]:

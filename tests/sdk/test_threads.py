@@ -59,8 +59,21 @@ def test_a_call_keeps_to_its_own_thread_while_the_other_cores_are_taken(bundle_s
     with parallel.busy_thread():
         for outputs in Pool(2).ordered_map(backend.run, [inputs] * 3):
             assert np.allclose(outputs["vector"], alone, atol=1e-6)
-    options = backend._session(cores_are_busy=True).get_session_options()
+    options = backend._session(busy_count=2).get_session_options()
     assert (len(reads), options.intra_op_num_threads) == (2, threads) and not parallel._working
+
+
+def test_a_network_that_runs_beside_other_work_is_loaded_once():
+    reads = []
+
+    def read():
+        reads.append(1)
+        return tiny_network().SerializeToString()
+
+    backend = OnnxRuntime(read, tiny_graph(), 2, busy_count=2)
+    with parallel.busy_thread():
+        Pool(2).run(backend.run, {"image": tiny_images(2)})
+    assert len(reads) == 1
 
 
 def test_nested_work_stays_within_the_budget_and_a_closed_pool_takes_none():
