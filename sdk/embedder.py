@@ -167,17 +167,7 @@ class Embedder:
             InputError: A phrase is empty.
         """
         listed = [phrases] if isinstance(phrases, str) else list(phrases)
-        vectors, photo = self.embed_texts(listed), self._pool.run(self._load, image)
-        seen = self._pool.run(self._run_image_tower, [photo], True)
-        spots = [
-            find_spot(
-                phrase,
-                patch_scores(seen["patches"][0], vector, self._text_settings().heatmap),
-                float(seen["vector"][0] @ vector),
-                photo.original_size,
-            )
-            for phrase, vector in zip(listed, vectors, strict=True)
-        ]
+        spots = self._pool.run(self._spots, image, listed, self.embed_texts(listed))
         return spots[0] if isinstance(phrases, str) else spots
 
     def close(self) -> None:
@@ -225,6 +215,19 @@ class Embedder:
         outputs = self._tower(self._graph)[0].run({"image": pixels}, details=details)
         finite(outputs[self._output])
         return outputs
+
+    def _spots(self, image: ImageSource, phrases: list[str], vectors: np.ndarray) -> list[Spot]:
+        photo = self._load(image)
+        seen = self._run_image_tower([photo], details=True)
+        return [
+            find_spot(
+                phrase,
+                patch_scores(seen["patches"][0], vector, self._text_settings().heatmap),
+                float(seen["vector"][0] @ vector),
+                photo.original_size,
+            )
+            for phrase, vector in zip(phrases, vectors, strict=True)
+        ]
 
     def _joined(self, batches: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([np.zeros((0, self.dimensions), np.float32), *batches])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -52,6 +53,7 @@ from sdk.store.store import Store
 
 DEFAULT_MODEL = "dinov2-small"
 _MAX_HITS = 1 << 30  # more than any store holds, and within what a database counts to
+_SMALL_PIXELS = 1_000_000  # decoded by the caller: they take little memory, and need not queue
 
 
 class Retriever(Catalogue):
@@ -386,8 +388,8 @@ class Retriever(Catalogue):
             InputError: Text search is not on, or the text is empty.
             BundleError: The store's text model is not exported.
         """
-        searching, words = self._searching(k, where, group_by), self._words(text)
-        return self._pool.run(searching.by_text, words)
+        searching = self._searching(k, where, group_by)
+        return self._pool.run(lambda: searching.by_text(self._words(text)))
 
     def thumbnail(self, image_id: PathLike, max_side: int = 256) -> Image.Image:
         """Get a stored image, upright and reduced.
@@ -407,8 +409,9 @@ class Retriever(Catalogue):
         found = self._required(self._find(image_id), image_id)
         if not isinstance(max_side, numbers.Integral) or max_side < 1:
             raise InputError(f"max_side={max_side!r}: pass a whole number from 1 up")
-        settings = self._model.settings
-        return self._pool.run(load_as_added, self._store, settings, *found, max_side).pixels
+        load = functools.partial(load_as_added, self._store, self._model.settings, *found, max_side)
+        is_small = math.prod(found[1].origin.size) <= _SMALL_PIXELS
+        return (load() if is_small else self._pool.run(load)).pixels
 
     def close(self) -> None:
         """Close the store and free the model. Later calls raise an error."""

@@ -17,7 +17,7 @@ from sdk.errors import InputError
 from sdk.results import Item, PruneReport
 from sdk.retrieval.entries import PathLike
 from sdk.retrieval.store_models import codec_of
-from sdk.store import checking, file_records
+from sdk.store import checking, file_records, schema
 from sdk.store.copying import copy_store
 from sdk.store.filters import Filter, likely_mistake, to_filter
 from sdk.store.metadata import to_json
@@ -202,7 +202,11 @@ class Catalogue:
         return len(self._store)
 
     def __contains__(self, image_id: object) -> bool:
-        return isinstance(image_id, str | os.PathLike) and self._find(image_id) is not None
+        if not isinstance(image_id, str | os.PathLike):
+            return False
+        with self._store.transaction() as connection:
+            is_id = isinstance(image_id, str) and schema.has_id(connection, image_id)
+            return is_id or file_records.resolve(connection, image_id) is not None
 
     def _find(self, image_id: object) -> file_records.Found | None:
         with self._store.transaction() as connection:

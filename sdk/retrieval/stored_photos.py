@@ -26,14 +26,16 @@ def load_if_unchanged(store: Store, settings: ImageSettings, record: Record) -> 
 def load_as_added(
     store: Store, settings: ImageSettings, row: int, record: Record, side: int
 ) -> Photo:
-    """The image as it was added: from its copy, its unchanged file, or else its thumbnail."""
-    origin = record.origin
+    """The image as it was added: from its unchanged file, its copy, or else its thumbnail."""
+    origin, from_file = record.origin, None
+    with contextlib.suppress(ImageError):
+        from_file = load_photo(origin.path, max_side=side) if origin.path else None
+    if from_file and _is_untouched(origin):
+        return from_file
     if copy := store.copy_of(record.id):
         return load_photo(copy, max_side=side)
-    with contextlib.suppress(ImageError):
-        photo = load_photo(origin.path or b"", max_side=side)
-        if _is_untouched(origin) or load_if_unchanged(store, settings, record):
-            return photo
+    if from_file and load_if_unchanged(store, settings, record):
+        return from_file
     with store.reading([], vectors=None) as reader:
         thumbnail = reader.thumbnails([row]).get(row)
     if thumbnail is None:

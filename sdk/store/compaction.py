@@ -33,20 +33,18 @@ class _Merge(msgspec.Struct):
     steps: int = 0
 
 
-def compact(connection: Connection, with_deletions: set[int], new_number: NewNumber) -> None:
-    """`with_deletions` are the segments from which this write deleted images."""
-    if with_deletions:
-        _tidy(connection, with_deletions, new_number)
+def compact(connection: Connection, new_number: NewNumber) -> None:
+    """After images were added."""
     while connection.execute("SELECT count(*) FROM bags")[0][0] >= SEALED_IMAGES:
         _seal(connection, new_number())
         sizes = _sizes(connection)
         small = {segment: size for segment, size in sizes.items() if 2 * size <= MERGED_IMAGES}
         if (last := int(np.searchsorted(np.cumsum([*small.values()]), MERGED_IMAGES))) < len(small):
             _merge_now(connection, list(small)[: last + 1], new_number())
-        _tidy(connection, _sizes(connection), new_number)
+        tidy(connection, _sizes(connection), new_number)
 
 
-def _tidy(connection: Connection, suspects: Iterable[int], new_number: NewNumber) -> None:
+def tidy(connection: Connection, suspects: Iterable[int], new_number: NewNumber) -> None:
     """Thin those `suspects` that are half deleted, and take a large merge one step further."""
     found = connection.execute("SELECT value FROM settings WHERE key = ?", MERGE)
     merge = msgspec.json.decode(found[0][0], type=_Merge) if found else None

@@ -188,7 +188,7 @@ def _check_free(connection: Connection, changes: dict[int, tuple[Record, Record]
     for old, new in changes.values():
         if new.id != old.id and new.id not in vacated:
             schema.check_id(new.id)
-            if connection.execute("SELECT 1 FROM images WHERE id = ?", schema.as_key(new.id)):
+            if schema.has_id(connection, new.id):
                 raise InputError(
                     f"{new.id} is stored already, so nothing was moved; remove the records of the "
                     "new folder, and move again"

@@ -282,8 +282,8 @@ class _Connection:
             self._raw.cursor().executemany(_to_psycopg_sql(sql), rows)
 
     def has_table(self, name: str) -> bool:
-        query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
-        return bool(self.execute(query, name))
+        query = "SELECT to_regclass(format('%I.%I', current_schema(), ?::text)) IS NOT NULL"
+        return self.execute(query, name)[0][0]
 
     def add_tables(self, tables: Mapping[str, str]) -> None:
         for statement in schema.statements(tables.values(), _TYPES):

@@ -115,8 +115,8 @@ def add_commit(connection: Connection, number: int, images: int, removed: Sequen
     values = number, secrets.token_hex(8), images, np.array(removed, "<i8").tobytes()
     connection.execute("INSERT INTO commits VALUES (?, ?, ?, ?)", *values)
     # An index that is further behind than this is as quickly rebuilt. The first names the store.
-    oldest = number - _KEPT_COMMITS - 2 * images
-    connection.execute("DELETE FROM commits WHERE number > 0 AND number < ?", oldest)
+    if (oldest := number - _KEPT_COMMITS - 2 * images) > 0:
+        connection.execute("DELETE FROM commits WHERE number > 0 AND number < ?", oldest)
 
 
 def count_without_text(connection: Connection) -> int:
@@ -139,6 +139,10 @@ def find(connection: Connection, image_id: str) -> tuple[int, Record] | None:
     query = "SELECT row, id, origin, metadata FROM images WHERE id = ?"
     found = connection.execute(query, as_key(image_id))
     return (found[0][0], as_record(*found[0][1:])) if found else None
+
+
+def has_id(connection: Connection, image_id: str) -> bool:
+    return bool(connection.execute("SELECT 1 FROM images WHERE id = ?", as_key(image_id)))
 
 
 def check_id(image_id: str) -> None:

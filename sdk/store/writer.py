@@ -86,30 +86,40 @@ class Writer:
             self._checksummed["text"][row] = vector.astype("<f2").tobytes()
 
     def remove(self, image_id: str) -> bool:
-        query = "SELECT row FROM images WHERE id = ?"
-        if found := self.connection.execute(query, schema.as_key(image_id)):
-            self.delete(found[0][0])
-        return bool(found)
+        """Its record need not be readable."""
+        return self._delete_by("id", schema.as_key(image_id))
 
     def delete(self, row: int) -> None:
-        found = self.connection.execute("SELECT segment FROM members WHERE row = ?", row)
-        self._segments_with_deletions.update(segment for (segment,) in found)
+        self._delete_by("row", row)
+
+    def finish(self) -> None:
+        has_written = self._number != self._first_number
+        if not (has_written or self._removed):
+            return
+        if self._segments_with_deletions:
+            compaction.tidy(self.connection, self._segments_with_deletions, self._new_number)
+        if has_written:
+            derived.index_metadata(self.connection, self._metadata)
+            derived.index_records(self.connection, self._records)
+            for column, blobs in self._checksummed.items():
+                derived.write_checksums(self.connection, column, blobs)
+            thumbnails.write(self.connection, self._thumbnails)
+            compaction.compact(self.connection, self._new_number)
+        schema.add_commit(self.connection, self._new_number(), self._images, self._removed)
+
+    def _delete_by(self, column: str, value: bytes | int) -> bool:
+        query = f"SELECT row, segment FROM images LEFT JOIN members USING (row) WHERE {column} = ?"
+        if not (found := self.connection.execute(query, value)):
+            return False
+        ((row, segment),) = found
+        if segment is not None:
+            self._segments_with_deletions.add(segment)
         self.connection.execute("DELETE FROM images WHERE row = ?", row)
         self._records.pop(row, None)
         self._metadata.pop(row, None)
         self._removed.append(row)
         self._images -= 1
-
-    def finish(self) -> None:
-        if not self._removed and self._number == self._first_number:
-            return
-        derived.index_metadata(self.connection, self._metadata)
-        derived.index_records(self.connection, self._records)
-        for column, blobs in self._checksummed.items():
-            derived.write_checksums(self.connection, column, blobs)
-        thumbnails.write(self.connection, self._thumbnails)
-        compaction.compact(self.connection, self._segments_with_deletions, self._new_number)
-        schema.add_commit(self.connection, self._new_number(), self._images, self._removed)
+        return True
 
     def _new_number(self) -> int:
         self._number += 1
