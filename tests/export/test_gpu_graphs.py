@@ -188,7 +188,7 @@ def test_skip_connections_are_quantised_at_the_scale_of_the_layer_beside_them():
 
 
 def test_skips_that_cost_too_much_accuracy_stay_in_float(monkeypatch):
-    monkeypatch.setattr("export.quantisation.sensitivity._ERROR_BUDGET_WITH_SKIPS", 0)
+    monkeypatch.setattr("export.quantisation.sensitivity._FINAL_ERROR_BUDGET", 0)
     model = to_int8(resnet(), graph_of(resnet(), MAPS), MAPS, for_cpu=False).model
     assert [skip.tensor for skip in find_skips(model)] == ["projected", "stream"]
 
