@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -32,6 +34,7 @@ class _Group(click.Group):
 @click.version_option(package_name="embedx")
 def main() -> None:
     """Visual matching on TensorRT or onnxruntime."""
+    atexit.register(gc.freeze)  # or Python's last collection takes a fifth of a short command
 
 
 for command in (
