@@ -4,17 +4,20 @@ import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
+import numpy as np
 import pytest
 
 from sdk import Retriever
 from sdk.preprocess.images import load_photo
-from sdk.preprocess.thumbnails import encode_thumbnail
+from sdk.preprocess.thumbnails import MAX_THUMBNAIL_BYTES, encode_thumbnail
 from sdk.retrieval import upgrading
 from sdk.store.store import Store
 from tests.helpers import embedx, python, sample
 from tests.store.made_up import open_store, thumbnail, thumbnails, to_format_1, write
 
 NAMES = ["astronaut.png", "camera.png", "chelsea.png", "coffee.png"]
+QUALITIES = (85, 70, 50, 30, 10)
 
 
 @pytest.fixture
@@ -23,6 +26,15 @@ def folder(tmp_path):
     for name in NAMES:
         sample(name, 160).save(tmp_path / "photos" / name)
     return tmp_path / "photos"
+
+
+@pytest.mark.parametrize("name", [*NAMES, "moon.png", "rocket.jpg", "gravel.png"])
+def test_a_thumbnail_has_the_best_quality_that_fits(name):
+    photo = load_photo(sample(name, 224))
+    options = ([cv2.IMWRITE_JPEG_QUALITY, q, cv2.IMWRITE_JPEG_OPTIMIZE, 1] for q in QUALITIES)
+    jpegs = (cv2.imencode(".jpg", np.asarray(photo.pixels)[..., ::-1], x)[1] for x in options)
+    best = next(jpeg for jpeg in jpegs if len(jpeg) <= MAX_THUMBNAIL_BYTES)
+    assert encode_thumbnail(photo) == best.tobytes()
 
 
 def fill_format_1(location, tiny, folder):
