@@ -51,6 +51,8 @@ def evaluate(searcher: Searcher, dataset: Dataset, *, verdicts: bool = True) -> 
         figures = _score(dataset.protocol, query, _paths(hits))
         if verdicts and dataset.protocol == "folders":
             figures |= _trust(searcher, gallery, query, hits)
+        if verdicts and dataset.protocol in ("folders", "revisited"):
+            figures |= _sureness(query, hits)
         for row in dict.fromkeys(filter(None, ["all", query.part, query.half])):
             rows.setdefault(row, []).append(figures)
         by_cosine = sorted(hits, key=lambda hit: -hit.similarity)
@@ -120,16 +122,20 @@ def _trust(searcher: Searcher, gallery: list[str], query: Query, hits: list[Hit]
     others = [path for path in gallery if path not in query.answers]
     without = searcher.search(query.path, len(gallery), where={_KEY: others})
     first = hits[0]
-    is_right, is_sure = first.path in query.answers, (first.probability or 0) >= SURE
     figures = {
         "right verified": any(hit.verified for hit in hits if hit.path in query.answers),
         "another verified": any(hit.verified for hit in without),
-        "first right and verified": is_right and first.verified,
+        "first right and verified": first.path in query.answers and first.verified,
         "other first verified": any(hit.verified for hit in without[:1]),
-        "sure": is_sure,
     }
-    figures |= {"sure and right": is_right} if is_sure else {}
     return {name: 100.0 * value for name, value in figures.items()}
+
+
+def _sureness(query: Query, hits: list[Hit]) -> Figures:
+    first = next(hit for hit in hits if hit.path not in query.ignored)
+    if (first.probability or 0) < SURE:
+        return {"sure": 0.0}
+    return {"sure": 100.0, "sure and right": 100.0 * (first.path in query.answers)}
 
 
 def _mean(scores: list[Figures]) -> Figures:

@@ -1,11 +1,12 @@
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.accuracy.datasets import read_dataset, read_ground_truth
+from benchmarks.accuracy.datasets import Dataset, Query, read_dataset, read_ground_truth
 from benchmarks.accuracy.pairs import brand_pairs
 from benchmarks.accuracy.retrieval import average_precision, evaluate
 from sdk import AddReport, Hit, InputError
@@ -41,8 +42,18 @@ def test_the_revisited_protocol_ignores_junk_and_for_hard_the_easy_ones(tmp_path
     nothing = labels | {"easy": [], "hard": []}
     truth = {"imlist": list("abcd"), "qimlist": ["q", "q"], "gnd": [labels, nothing]}
     (tmp_path / "gnd_rparis6k.pkl").write_bytes(pickle.dumps(truth))
-    expected = {"queries": 2, "mAP medium": 100 * 19 / 24, "mAP hard": 25}
+    expected = {"queries": 2, "mAP medium": 100 * 19 / 24, "mAP hard": 25, "sure": 0}
     assert scores(tmp_path) == pytest.approx(expected)
+
+
+def test_a_sure_first_hit_is_wrong_for_a_query_that_has_no_answer():
+    class Sure(InOrder):
+        def search(self, *args, **options):
+            return [replace(hit, probability=0.95) for hit in super().search(*args, **options)]
+
+    queries = [Query("q", frozenset("b"), ignored=frozenset("a")), Query("q", frozenset())]
+    figures = evaluate(Sure(), Dataset("revisited", ["a", "b"], queries))["all"]
+    assert (figures["sure"], figures["sure and right"]) == (100, 50)
 
 
 def test_the_official_ground_truth_is_read():
