@@ -191,8 +191,7 @@ class Indexing:
                 stamp, inode = stamp_of(source), os.stat(source).st_ino
             except ValueError as error:
                 raise InputError(f"no file can have this name ({error})") from error
-            path = absolute(source)
-            return Job(image_id, path, metadata, stamp, inode, volume_of(path))
+            return Job(image_id, absolute(source), metadata, stamp, inode)
         if isinstance(source, np.ndarray | Image.Image):
             # Read it now: a camera loop reuses its array, and a generator closes its image.
             photo = load_image(self._settings, source, channels=self._channels, exact=True)
@@ -207,7 +206,7 @@ class Indexing:
                 return found[1], not thumbnails.is_wanted(connection, found[1].id)
             if not is_file:
                 return None, False
-            now = Origin(item.id, item.stamp, "", (0, 0), item.volume, item.inode)
+            now = Origin(item.id, item.stamp, "", (0, 0), volume_of(item.id), item.inode)
             return file_records.renamed_from(connection, now), False
 
     def _submit(self) -> None:

@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from sdk._util.files import volume_of
 from sdk.embedder import Embedder
 from sdk.errors import ImageError
 from sdk.features.inputs import load_image
@@ -29,7 +30,6 @@ class Job:
     metadata: str | None
     stamp: str | None = None
     inode: int | None = None
-    volume: str | None = None
     data: bytes | None = None  # its file's bytes, if they have been read
     stored: Record | None = None  # pixels that match this record's are not embedded again
     moved_from: str | None = None
@@ -66,8 +66,14 @@ def prepare(model: RetrievalModel, embedder: Embedder | None, batch: Sequence[Jo
             results.append(Failure(item.id, error.cause))
             continue
         path = item.source if isinstance(item.source, str) else None
-        digest, size = photo.digest(), photo.original_size
-        origin = Origin(path, item.stamp, digest, size, item.volume, item.inode)
+        origin = Origin(
+            path,
+            item.stamp,
+            photo.digest(),
+            photo.original_size,
+            path and volume_of(path),
+            item.inode,
+        )
         copy = None if path else photo.jpeg()
         write = Write(item.id, origin, None, item.metadata, copy, thumbnail=encode_thumbnail(photo))
         if item.stored is None or origin.digest != item.stored.origin.digest:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from more_itertools import chunked, flatten, side_effect
 
-from sdk._util.files import stamp_of, volume_of
+from sdk._util.files import stamp_of
 from sdk._util.threads import Pool
 from sdk.backends.select import Request
 from sdk.bundle.reader import Bundle
@@ -65,7 +65,7 @@ def _item(old: Write) -> Job:
     stamp = inode = None
     with contextlib.suppress(OSError):  # loading the image will report the error
         stamp, inode = stamp_of(old.origin.path), os.stat(old.origin.path).st_ino
-    return Job(old.id, old.origin.path, old.metadata, stamp, inode, volume_of(old.origin.path))
+    return Job(old.id, old.origin.path, old.metadata, stamp, inode)
 
 
 def _merged(old: Write, new: Write | Failure) -> Write:
