@@ -15,7 +15,7 @@ import numpy as np
 from more_itertools import chunked
 from PIL import Image
 
-from sdk._util.files import absolute, stamp_of, volume_of
+from sdk._util.files import absolute, stamp_of
 from sdk.bundle.settings import ImageSettings
 from sdk.errors import BackendError, ImageError, InputError, StoreError
 from sdk.features.inputs import load_image
@@ -206,7 +206,7 @@ class Indexing:
                 return found[1], not thumbnails.is_wanted(connection, found[1].id)
             if not is_file:
                 return None, False
-            now = Origin(item.id, item.stamp, "", (0, 0), volume_of(item.id), item.inode)
+            now = Origin(item.id, item.stamp, "", (0, 0), inode=item.inode)
             return file_records.renamed_from(connection, now), False
 
     def _submit(self) -> None:

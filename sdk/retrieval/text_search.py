@@ -73,9 +73,7 @@ class TextSearch:
                 math.sqrt(self._part.weight)
             )
             return TextQuery(self._store, VECTORS, vector)
-        with self._store.reading([], vectors=None) as reader:
-            missing = reader.count_without_text()
-        if missing:
+        if missing := self._store.count_without_text():
             warnings.warn(
                 f"{missing} images have no vector for text search, and cannot be found; with their "
                 "files in place, open the store with text=True or run `embedx index STORE --text`",

@@ -77,6 +77,8 @@ class Connection(Protocol):
     bytes of its FP16 values.
     """
 
+    is_writing: bool
+
     def execute(self, sql: str, *values: Any) -> list[Any]: ...
 
     def rows(self, select: str, *values: Any) -> np.ndarray:

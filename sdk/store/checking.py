@@ -71,7 +71,7 @@ def _check_images(
 def _damaged_parts(
     connection: Connection, page: list, bag_of: BagOf, digests: dict[int, int]
 ) -> Iterator[tuple[int, str]]:
-    rows, is_current = [row for row, *_ in page], connection.has_table(schema.ORDERED)
+    rows, is_current = [row for row, *_ in page], schema.is_migrated(connection)
     bags = dict(connection.execute("SELECT row, data FROM bags WHERE row IN ?", rows))
     blobs = {n: dict(connection.execute(select, rows)) for n, select in schema.CHECKSUMMED.items()}
     indexed: dict[tuple[str, int], set[object]] = collections.defaultdict(set)

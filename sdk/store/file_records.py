@@ -67,7 +67,7 @@ def unchanged(connection: Connection, paths: list[str]) -> dict[str, str]:
     """The metadata of those files that are stored under this very path, untouched and whole."""
     query = "SELECT origin, metadata FROM images JOIN thumbnails USING (row) WHERE id = ?"
     found = {}
-    for path in paths if connection.has_table(schema.THUMBNAILS) else []:
+    for path in paths if schema.is_migrated(connection) else []:
         for text, metadata in connection.execute(query, schema.as_key(path)):
             origin = json.loads(text)
             with contextlib.suppress(OSError, ValueError):
@@ -156,23 +156,24 @@ def _named_file(connection: Connection, name: str | os.PathLike[str]) -> Found |
 
 
 def _look_up(connection: Connection, key: bytes) -> list[Found]:
-    if not connection.has_table("lookups"):
+    if not schema.is_migrated(connection):
         return []
-    query = "SELECT row, id, origin, metadata FROM lookups JOIN images USING (row) WHERE key = ?"
-    found = connection.execute(f"{query} LIMIT ?", key, _MAX_CANDIDATES)
+    rows = connection.execute("SELECT row FROM lookups WHERE key = ? LIMIT ?", key, _MAX_CANDIDATES)
+    query = "SELECT row, id, origin, metadata FROM images WHERE row IN ? ORDER BY row"
+    found = connection.execute(query, [row for (row,) in rows]) if rows else []
     return [(row, schema.as_record(*rest)) for row, *rest in found]
 
 
 def _is_gone(old: Origin, now: Origin) -> bool:
     """Whether the old file is missing from a drive that is there, and not just unmounted."""
-    assert old.path is not None
+    assert old.path is not None and now.path is not None
     try:
         os.stat(old.path)
         return False
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR) or volume_of(old.path) != old.volume:
             return False
-    if old.stamp == now.stamp or (old.inode == now.inode and old.volume == now.volume):
+    if old.stamp == now.stamp or (old.inode == now.inode and old.volume == volume_of(now.path)):
         return True  # the very same file: a copy keeps neither its ctime nor its inode
     with contextlib.suppress(OSError), os.scandir(os.path.dirname(old.path)) as others:
         return any(others)  # an empty folder may be a mount point

@@ -113,7 +113,7 @@ def rows_passing(connection: Connection, where: Filter) -> np.ndarray:
 def _rows_with(connection: Connection, condition: Condition) -> np.ndarray:
     if condition.tokens is not None:
         rows = connection.rows("SELECT row FROM attributes WHERE token IN ?", [*condition.tokens])
-    elif connection.has_table(schema.ORDERED):
+    elif schema.is_migrated(connection):
         query = "SELECT row FROM ordered WHERE entry >= ? AND entry < ?"
         rows = connection.rows(query, condition.low, condition.high)
     else:  # a read-only store of format 1
@@ -137,7 +137,7 @@ def _entries(images: Iterable[tuple[int, str]]) -> Iterator[tuple[bytes, int]]:
 
 def likely_mistake(connection: Connection, key: str, kinds: frozenset[bytes]) -> str | None:
     """Why a filter or a grouping on `key` is unlikely to be what its author meant, if it is."""
-    if not connection.has_table(schema.ORDERED) or not schema.Commit.latest(connection).images:
+    if not schema.is_migrated(connection) or not schema.Commit.latest(connection).images:
         return None
 
     def has(low: bytes, high: bytes) -> bool:

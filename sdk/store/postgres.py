@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,24 +10,22 @@ from typing import Any
 
 import numpy as np
 import psycopg
-import sqlalchemy.exc
 from pgvector import HalfVector
 from pgvector.psycopg import register_vector
 from psycopg.adapt import Buffer, Loader
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import Format
-from sqlalchemy.pool import QueuePool
 
 from sdk._util.forks import ForkAware, never_free
 from sdk.errors import Error, InputError, StoreError
-from sdk.store import schema, waiting
+from sdk.store import schema
 from sdk.store.base import Connection
+from sdk.store.postgres_pool import ConnectionPool, Pooled
 from sdk.store.waiting import Turns, busy_remedy
 
 EXACT_UP_TO = 20_000
 _MIN_PGVECTOR = [0, 8]  # for iterative scans
 _MAX_EF_SEARCH = 1000  # pgvector's limit
-MAX_CONNECTIONS, IDLE_CONNECTIONS = 16, 4
 _TYPES = {"int": "BIGINT", "blob": "BYTEA", "vector": "halfvec", "keys_only": ""}
 _GRANTS_ON_IMAGES = """
 SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
@@ -66,7 +63,7 @@ _REMEDIES = {
 
 
 class Postgres(ForkAware):
-    """A bounded pool of connections. A lost one is replaced at the next call."""
+    """A lost connection is replaced at the next call."""
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         self.read_only = read_only
@@ -75,24 +72,14 @@ class Postgres(ForkAware):
         server = f"{user}@" * bool(user) + (host or "") + f":{port}" * bool(port)
         self.name = f"postgresql://{server}/{database or ''}?schema={self._schema}"
         self._closed, self._turns = False, Turns(self.name)
-        # SQLAlchemy's pool connects on the caller's thread, so a refusal comes at once, with its
-        # cause. psycopg_pool connects in the background, and its callers see only a timeout.
-        self._pool = QueuePool(
-            functools.partial(_connect, self._options),
-            pool_size=IDLE_CONNECTIONS,
-            max_overflow=MAX_CONNECTIONS - IDLE_CONNECTIONS,
-            timeout=waiting.WAIT_SECONDS,
-            use_lifo=True,
-            reset_on_return=None,
-        )
+        self._pool = ConnectionPool(self.name, self._options)
         self.watch_forks()
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Connection]:
-        with self._in_transaction(write) as raw:
-            if write:
-                raw.execute("LOCK TABLE commits IN EXCLUSIVE MODE")  # blocks writers, not readers
-            yield (connection := _Connection(raw))
+        # The lock blocks writers, not readers.
+        with self._in_transaction(write, ["LOCK TABLE commits IN EXCLUSIVE MODE"] * write) as raw:
+            yield (connection := _Connection(raw, write))
             for table, dimensions in connection.written.items():
                 _ensure_index(connection, table, dimensions)
 
@@ -102,7 +89,7 @@ class Postgres(ForkAware):
 
     def create(self, fill: Callable[[Connection], None], mode: int) -> None:
         with self._in_transaction(write=True) as raw:
-            connection = _Connection(raw)
+            connection = _Connection(raw, is_writing=True)
             raw.execute("SELECT pg_advisory_xact_lock(hashtext('embedx creates a store'))")
             if self.read_version(connection) is not None:
                 return
@@ -137,30 +124,27 @@ class Postgres(ForkAware):
 
     def close(self) -> None:
         self._closed = True
-        self._pool.dispose()
+        self._pool.close()
 
     def after_fork_in_child(self) -> None:
         never_free(self._pool)  # closing its connections here would cut off the parent
-        self._pool = self._pool.recreate()
+        self._pool = ConnectionPool(self.name, self._options)
 
     @contextlib.contextmanager
-    def _in_transaction(self, write: bool) -> Iterator[psycopg.Connection]:
+    def _in_transaction(self, write: bool, first: Sequence[str] = ()) -> Iterator[Pooled]:
+        """The `first` statements share a round trip with its beginning."""
         if self._closed:
             raise StoreError(f"{self.name} is closed; open a new Retriever on it")
         try:
             with self._turns.take(write=write) as deadline:
-                pooled = self._checkout(write, deadline)
-                try:
-                    yield pooled.driver_connection
-                    pooled.driver_connection.execute("COMMIT")
-                except BaseException:
-                    pooled.invalidate()  # closes it, which rolls back
-                    raise
-                pooled.close()
+                while True:
+                    with self._pool.connection(deadline - time.monotonic()) as raw:
+                        if self._begin(raw, write, deadline, first):
+                            yield raw
+                            raw.execute("COMMIT")
+                            return
         except Error:
             raise
-        except sqlalchemy.exc.TimeoutError:
-            raise StoreError(f"{self.name}: no connection is free; {busy_remedy()}") from None
         except schema.DAMAGE as error:
             raise schema.DamageError(self.name, error) from error
         except psycopg.Error as error:
@@ -171,27 +155,22 @@ class Postgres(ForkAware):
             # Not chained: psycopg's error holds the connection, which holds the password.
             raise StoreError(f"{self.name}: {cause}; {remedy}") from None
 
-    def _checkout(self, write: bool, deadline: float) -> Any:
-        """A connection from the pool, with its transaction begun."""
-        while True:
-            pooled: Any = self._pool.connect()
-            was_used, pooled.info["used"] = pooled.info.get("used"), True
-            raw, pgvector = pooled.driver_connection, pooled.info.get("pgvector")
-            settings = _SETTINGS | (WRITER_SETTINGS if write else {})
-            settings["lock_timeout"] = f"{max(round(1000 * (deadline - time.monotonic())), 200)}ms"
-            level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
-            statements = [f"BEGIN ISOLATION LEVEL {level}", self._set_path(pgvector)]
-            statements += [f"SET LOCAL {name} = '{value}'" for name, value in settings.items()]
-            try:
-                raw.execute("; ".join(statements))
-                # Look again until it is found, since creating the first store installs it.
-                pooled.info["pgvector"] = pgvector or self._find_pgvector(raw)
-                return pooled
-            except BaseException as error:
-                pooled.invalidate()
-                # An idle connection is lost when the server restarts.
-                if not (was_used and isinstance(error, psycopg.OperationalError)):
-                    raise
+    def _begin(self, raw: Pooled, write: bool, deadline: float, first: Sequence[str]) -> bool:
+        """False if the connection was lost while it was idle, as when the server restarts."""
+        settings = _SETTINGS | (WRITER_SETTINGS if write else {})
+        settings["lock_timeout"] = f"{max(round(1000 * (deadline - time.monotonic())), 200)}ms"
+        level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
+        statements = [f"BEGIN ISOLATION LEVEL {level}", self._set_path(raw.pgvector)]
+        statements += [f"SET LOCAL {name} = '{value}'" for name, value in settings.items()]
+        try:
+            raw.execute("; ".join([*statements, *first]))
+        except psycopg.OperationalError:
+            if raw.was_idle and raw.broken:
+                return False
+            raise
+        # Look again until it is found, since creating the first store installs it.
+        raw.pgvector = raw.pgvector or self._find_pgvector(raw)
+        return True
 
     def _set_path(self, pgvector: str | None) -> str:
         return f'SET LOCAL search_path = "{self._schema}"' + (f", {pgvector}" if pgvector else "")
@@ -228,11 +207,6 @@ class Postgres(ForkAware):
         )
 
 
-def _connect(options: dict[str, Any]) -> Any:
-    # No prepared statements: each query is planned for its own values, and poolers lose them.
-    return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
-
-
 def _parse(url: str) -> tuple[dict[str, Any], str]:
     """Split a URL into libpq's options and the schema, hiding errors that quote the password."""
     named = re.search(r"(?<=[?&])schema=([^&]*)&?", url)
@@ -263,8 +237,8 @@ class _HalfVectorBytes(Loader):
 
 
 class _Connection:
-    def __init__(self, raw: psycopg.Connection) -> None:
-        self._raw = raw
+    def __init__(self, raw: psycopg.Connection, is_writing: bool) -> None:
+        self._raw, self.is_writing = raw, is_writing
         self.written: dict[str, int] = {}  # the tables that got vectors, and their dimensions
 
     def execute(self, sql: str, *values: Any) -> list[Any]:

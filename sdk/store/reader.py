@@ -102,9 +102,6 @@ class Reader:
         kept = rows if self.allowed is None else rows[np.isin(rows, self.present(rows))]
         return kept.tolist(), found[-1][1] if len(found) == count else None
 
-    def count_without_text(self) -> int:
-        return schema.count_without_text(self.connection)
-
     def _candidates(self, vector: np.ndarray, count: int) -> np.ndarray:
         if self.allowed is not None and self._is_narrow:
             return self.allowed

@@ -22,7 +22,9 @@ ORDER_OF = {VECTORS: "row", TEXT_VECTORS: "number"}
 
 MAX_ID_BYTES = 2048  # within what a PostgreSQL index takes
 _KEPT_COMMITS = 1000
+_PRUNED_AT_ONCE = 100  # commit numbers, so that most writes leave the oldest page alone
 
+LATEST_COMMIT = "number, token, images FROM commits ORDER BY number DESC LIMIT 1"
 THUMBNAILS, ORDERED = "thumbnails", "ordered"
 # By column of `checksums`, how to select what it covers.
 CHECKSUMMED = {
@@ -99,8 +101,7 @@ class Commit(NamedTuple):
 
     @classmethod
     def latest(cls, connection: Connection) -> Commit:
-        query = "SELECT number, token, images FROM commits ORDER BY number DESC LIMIT 1"
-        return cls(*connection.execute(query)[0])
+        return cls(*connection.execute(f"SELECT {LATEST_COMMIT}")[0])
 
     def is_in(self, connection: Connection) -> bool:
         query = "SELECT 1 FROM commits WHERE number = ? AND token = ?"
@@ -111,12 +112,20 @@ class Commit(NamedTuple):
         return np.frombuffer(b"".join(removed for (removed,) in found), "<i8")
 
 
-def add_commit(connection: Connection, number: int, images: int, removed: Sequence[int]) -> None:
+def add_commit(
+    connection: Connection, previous: int, number: int, images: int, removed: Sequence[int]
+) -> None:
     values = number, secrets.token_hex(8), images, np.array(removed, "<i8").tobytes()
     connection.execute("INSERT INTO commits VALUES (?, ?, ?, ?)", *values)
     # An index that is further behind than this is as quickly rebuilt. The first names the store.
-    if (oldest := number - _KEPT_COMMITS - 2 * images) > 0:
+    oldest = number - _KEPT_COMMITS - 2 * images
+    if oldest > 0 and number // _PRUNED_AT_ONCE > previous // _PRUNED_AT_ONCE:
         connection.execute("DELETE FROM commits WHERE number > 0 AND number < ?", oldest)
+
+
+def is_migrated(connection: Connection) -> bool:
+    """Whether the store has the tables of format 2. It is migrated before anything is written."""
+    return connection.is_writing or connection.has_table(THUMBNAILS)
 
 
 def count_without_text(connection: Connection) -> int:

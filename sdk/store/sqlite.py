@@ -56,7 +56,7 @@ class Sqlite(ForkAware):
                     with self._lock:
                         if connection := self._begin(write):
                             with connection:
-                                yield _Connection(connection)
+                                yield _Connection(connection, write)
                             return
                     if time.monotonic() > deadline:
                         raise StoreError(f"{self.path}: {busy_remedy()}")
@@ -150,7 +150,8 @@ class Sqlite(ForkAware):
         try:
             connection = self._connection = self._connection or self._connect()
             connection.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
-            connection.execute("PRAGMA schema_version").fetchall()  # takes the read lock
+            if not write:
+                connection.execute("PRAGMA schema_version").fetchall()  # takes the read lock
         except BaseException as error:
             if self._connection:
                 self._connection.rollback()
@@ -212,8 +213,8 @@ class Sqlite(ForkAware):
 
 
 class _Connection:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: sqlite3.Connection, is_writing: bool) -> None:
+        self._connection, self.is_writing = connection, is_writing
 
     def execute(self, sql: str, *values: Any) -> list[Any]:
         sql = sql.replace("IN ?", "IN (SELECT value FROM json_each(?))")

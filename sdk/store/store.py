@@ -22,6 +22,7 @@ from sdk.store.words import WordIndex
 from sdk.store.writer import Writer
 
 MODEL, TEXT_MODEL, UNFINISHED = "model", "text model", "unfinished copy"
+_SELECT_MODEL = f"SELECT value FROM settings WHERE key = '{MODEL}'"
 _KEPT_FILTERS = 8
 
 
@@ -63,12 +64,7 @@ class Store:
         if write:
             self.migrate()
         with self.database.transaction(write=write) as connection:
-            ((model,),) = connection.execute("SELECT value FROM settings WHERE key = ?", MODEL)
-            self._model_text = self._model_text or model
-            if model != self._model_text:
-                raise StoreError(
-                    f"{self.name} was replaced while it was open; open a new Retriever on it"
-                )
+            self._check_model(connection.execute(_SELECT_MODEL)[0][0])
             yield connection
 
     def existing_model(self) -> ModelRecord:
@@ -84,7 +80,7 @@ class Store:
         def fill(connection: Connection) -> None:
             for key, value in {MODEL: vars(model), **(settings or {})}.items():
                 connection.execute("INSERT INTO settings VALUES (?, ?)", key, json.dumps(value))
-            schema.add_commit(connection, 0, 0, [])
+            schema.add_commit(connection, 0, 0, 0, [])
 
         self.check_writable()
         self.database.create(fill, mode)
@@ -121,6 +117,10 @@ class Store:
             query = "SELECT jpeg FROM copies JOIN images USING (row) WHERE id = ?"
             found = connection.execute(query, schema.as_key(image_id))
         return found[0][0] if found else None
+
+    def count_without_text(self) -> int:
+        with self.transaction() as connection:
+            return schema.count_without_text(connection)
 
     def count_without_thumbnail(self) -> int:
         with self.transaction() as connection:
@@ -195,9 +195,20 @@ class Store:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Writer]:
-        with self.transaction(write=True) as connection:
-            yield (writer := Writer(connection))
+        self.migrate()
+        with self.database.transaction(write=True) as connection:
+            query = f"SELECT ({_SELECT_MODEL}), {schema.LATEST_COMMIT}"
+            ((model, *latest),) = connection.execute(query)
+            self._check_model(model)
+            yield (writer := Writer(connection, schema.Commit(*latest)))
             writer.finish()
+
+    def _check_model(self, model: str) -> None:
+        self._model_text = self._model_text or model
+        if model != self._model_text:
+            raise StoreError(
+                f"{self.name} was replaced while it was open; open a new Retriever on it"
+            )
 
     def _record(self, key: str, kind: Any) -> Any:
         try:
@@ -232,8 +243,7 @@ def _database(location: str, read_only: bool) -> Database:
             from sdk.store.postgres import Postgres
         except ImportError as error:
             raise StoreError(
-                "PostgreSQL needs the postgres extra: "
-                "pip install 'psycopg[binary]' pgvector sqlalchemy"
+                "PostgreSQL needs the postgres extra: pip install 'psycopg[binary]' pgvector"
             ) from error
         return Postgres(location, read_only=read_only)
     # pathlib collapses a URL's // to /. An address is never echoed, since it may hold a password.

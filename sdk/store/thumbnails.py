@@ -35,7 +35,7 @@ def write(connection: Connection, jpegs: Mapping[int, bytes]) -> None:
 
 
 def count_missing(connection: Connection, after: int = 0) -> int:
-    missing = _MISSING if connection.has_table(schema.THUMBNAILS) else "1 = 1"
+    missing = _MISSING if schema.is_migrated(connection) else "1 = 1"
     query = f"SELECT count(*) FROM images WHERE row > ? AND {missing}"
     return connection.execute(query, after)[0][0]
 
@@ -43,8 +43,9 @@ def count_missing(connection: Connection, after: int = 0) -> int:
 def is_wanted(connection: Connection, image_id: str) -> bool:
     """Whether the image has no thumbnail, and the store could hold one."""
     query = f"SELECT 1 FROM images WHERE id = ? AND {_MISSING}"
-    has_table = connection.has_table(schema.THUMBNAILS)
-    return has_table and bool(connection.execute(query, schema.as_key(image_id)))
+    return schema.is_migrated(connection) and bool(
+        connection.execute(query, schema.as_key(image_id))
+    )
 
 
 def schedule_backfill(connection: Connection) -> None:
@@ -77,7 +78,7 @@ def end_backfill(connection: Connection) -> None:
 
 def _checked(connection: Connection, rows: Iterable[int]) -> dict[int, bytes | None]:
     """The thumbnails that exist, with None for a damaged one."""
-    if not (rows := list(map(int, rows))) or not connection.has_table(schema.THUMBNAILS):
+    if not (rows := list(map(int, rows))) or not schema.is_migrated(connection):
         return {}
     query = "SELECT row, checksum, jpeg FROM thumbnails WHERE row IN ? ORDER BY row"
     return {

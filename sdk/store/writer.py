@@ -13,13 +13,14 @@ from sdk.store.base import Connection, Record, Write
 _INSERT_IMAGE = """
 INSERT INTO images (row, id, version, has_text, origin, metadata) VALUES (?, ?, ?, 0, ?, ?)"""
 _INSERT_LOCALS = "INSERT INTO locals (row, width, height, checksum, data) VALUES (?, ?, ?, ?, ?)"
+_SEGMENT = "SELECT segment FROM members WHERE row = images.row"  # quicker to plan than a join
 _UPDATE_IMAGE = "UPDATE images SET id = ?, version = ?, origin = ?, metadata = ? WHERE row = ?"
 
 
 class Writer:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, latest: schema.Commit) -> None:
         self.connection = connection
-        self._first_number, _, self._images = schema.Commit.latest(connection)
+        self._first_number, _, self._images = latest
         self._number = self._first_number
         self._removed: list[int] = []
         self._segments_with_deletions: set[int] = set()
@@ -105,10 +106,11 @@ class Writer:
                 derived.write_checksums(self.connection, column, blobs)
             thumbnails.write(self.connection, self._thumbnails)
             compaction.compact(self.connection, self._new_number)
-        schema.add_commit(self.connection, self._new_number(), self._images, self._removed)
+        numbers = self._first_number, self._new_number()
+        schema.add_commit(self.connection, *numbers, self._images, self._removed)
 
     def _delete_by(self, column: str, value: bytes | int) -> bool:
-        query = f"SELECT row, segment FROM images LEFT JOIN members USING (row) WHERE {column} = ?"
+        query = f"SELECT row, ({_SEGMENT}) FROM images WHERE {column} = ?"
         if not (found := self.connection.execute(query, value)):
             return False
         ((row, segment),) = found

@@ -112,6 +112,7 @@ def test_an_empty_file_is_not_taken_for_a_new_store(tiny, tmp_path):
 
 def test_the_commit_log_stays_short_and_a_stale_reader_catches_up(tmp_path, monkeypatch):
     monkeypatch.setattr(schema, "_KEPT_COMMITS", 10)
+    monkeypatch.setattr(schema, "_PRUNED_AT_ONCE", 5)
     with open_store(path := tmp_path / "s.db") as store, open_store(path) as stale:
         store.write([write("old", 1)])
         assert nearest(stale, features(1).vector) == ["old"]

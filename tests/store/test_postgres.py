@@ -5,7 +5,8 @@ import psycopg
 import pytest
 
 from sdk import Error, StoreError
-from sdk.store.postgres import IDLE_CONNECTIONS, MAX_CONNECTIONS
+from sdk.store import postgres_pool, waiting
+from sdk.store.postgres_pool import IDLE_CONNECTIONS, MAX_CONNECTIONS
 from tests.helpers import embedx
 from tests.store.made_up import contents, open_store, write
 
@@ -81,3 +82,15 @@ def test_a_burst_of_threads_takes_few_connections_and_keeps_fewer(postgres):
         assert IDLE_CONNECTIONS < max(pool.map(read, range(60))) <= MAX_CONNECTIONS
         watcher.execute("SELECT pg_sleep(0.5)")  # for the server to see the others close
         assert connections() == IDLE_CONNECTIONS
+
+
+def test_a_caller_that_finds_no_free_connection_is_told_so(postgres, monkeypatch):
+    monkeypatch.setattr(postgres_pool, "MAX_CONNECTIONS", 1)
+    with open_store(postgres.new_store()) as store:
+        monkeypatch.setattr(waiting, "WAIT_SECONDS", 0.2)
+        with store.transaction(), pytest.raises(StoreError, match="no connection is free"):
+            len(store)
+        with pytest.raises(ZeroDivisionError), store.writing() as writer:
+            writer.write(write("never", 1))
+            raise ZeroDivisionError
+        assert len(store) == 0
