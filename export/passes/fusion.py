@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from export.passes.graphs import Rewrite, attribute, shapes
 from export.passes.patterns import Patterns
 
 _DOMAIN = "com.microsoft"
+_ELEMENTWISE_OPS, _PRODUCT_OPS = ("Add", "Cast", "Mul"), ("MatMul", "MatMulInteger")
 
 
 def fuse(model: ModelProto) -> ModelProto:
@@ -27,6 +29,7 @@ class _Fuser:
     def __init__(self, model: ModelProto) -> None:
         self.graph, self.shapes = Rewrite(model), shapes(model)
         self.patterns = Patterns(model)
+        self._producers = {node.output[0]: node for node in model.graph.node}
 
     def gelu(self, node: NodeProto) -> bool:
         """Use FastGelu (tanh) for both forms: twice as fast, with far less error than INT8."""
@@ -46,10 +49,27 @@ class _Fuser:
         if not source or attribute(source[1], "perm") != [0, 2, 1, 3]:
             return False
         name, heads = node.output[0], self.shapes[steps[5].output[0]][1]
-        parts = [f"{name}/{part}" for part in "qkv"]
-        split = helper.make_node("Split", source[2].input[:1], parts, axis=2, num_outputs=3)
-        self.graph.nodes.append(split)
+        parts = self._thirds(source[2].input[0], name)
         self.graph.add(
             "MultiHeadAttention", parts, name, domain=_DOMAIN, num_heads=heads, scale=1.0
         )
         return True
+
+    def _thirds(self, tensor: str, prefix: str) -> list[str]:
+        """The last axis in three parts. Splitting a matmul's weights saves copying its output."""
+        if self.shapes.get(tensor, [0])[-1:] in ([], [1]):  # it is broadcast
+            return [tensor] * 3
+        names, node = [f"{prefix}/{tensor}/{part}" for part in "qkv"], self._producers.get(tensor)
+        if tensor in self.graph.constants:
+            for name, part in zip(names, np.split(self.graph.array(tensor), 3, -1), strict=True):
+                self.graph.constant(name, part)
+        elif node and node.op_type in _ELEMENTWISE_OPS + _PRODUCT_OPS:
+            places = [1] if node.op_type in _PRODUCT_OPS else range(len(node.input))
+            inputs = {place: self._thirds(node.input[place], prefix) for place in places}
+            for number, name in enumerate(names):
+                copy = self.graph.keep(node, {place: x[number] for place, x in inputs.items()})
+                copy.name = copy.output[0] = name
+        else:
+            split = helper.make_node("Split", [tensor], names, axis=-1, num_outputs=3)
+            self.graph.nodes.append(split)
+        return names
