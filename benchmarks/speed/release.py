@@ -12,7 +12,6 @@ import json
 import math
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 from more_itertools import chunked
 from tqdm import tqdm
 
@@ -106,14 +106,14 @@ def _jobs(gallery: dict[str, str], photos: list[str], others: list[str]) -> dict
         "similar": calls("filled", "similar", stored),
         "find_all": calls("filled", "find_all", few),
         "search_text": calls("with_text", "add", [stored])
-        + calls("with_text", "search_text", texts),
+        + calls("with_text", "search_text", texts * 8),
         f"add {_ADDED_AT_ONCE} queries": calls("new", "add", chunked(photos, _ADDED_AT_ONCE)),
         f"add {_ADDED_AT_ONCE} distractors": calls(
             "new", "add", groups(others, _ADDED_AT_ONCE, 25)
         ),
         "add 1": calls("new", "add", photos[:40]),
         "add, all unchanged": calls("filled", "add", [others] * _FEW),
-        "remove": [("remove", photo) for photo in photos[:30]],
+        "remove": [("remove", photo) for photo in photos],
         "thumbnail": calls("filled", "thumbnail", stored),
         "in": calls("filled", "__contains__", stored),
         "verify": calls("verifier", "verify", map(tuple, pairs[:50])),
@@ -121,10 +121,10 @@ def _jobs(gallery: dict[str, str], photos: list[str], others: list[str]) -> dict
         f"enroll {_CALLERS}": [("enroll", dict(x)) for x in groups([*gallery.items()], _CALLERS)],
         f"classify among {len(gallery)}": [("enroll", gallery)]
         + [("classify", photo) for photo in photos[:30]],
-        "embed_images, 1": calls("embedder", "embed_images", photos[:40]),
+        "embed_images, 1": calls("embedder", "embed_images", photos),
         f"embed_images, {_CALLERS}": calls("embedder", "embed_images", groups(photos, _CALLERS)),
         f"embed_images, {_CALLERS} callers": at_once("embedder", "embed_images", singles),
-        "embed_texts, 1": calls("embedder", "embed_texts", texts * 4),
+        "embed_texts, 1": calls("embedder", "embed_texts", texts * 8),
         f"embed_texts, {_TEXTS_AT_ONCE}": calls(
             "embedder", "embed_texts", groups(texts, _TEXTS_AT_ONCE)
         ),
@@ -138,10 +138,15 @@ def _jobs(gallery: dict[str, str], photos: list[str], others: list[str]) -> dict
 
 def _report(name: str, figures: list[list[dict]], key: str = "ms") -> None:
     before, after = (
-        statistics.mean(f[key] for f in each[_WARM_UP:]) if each[-1] else math.nan
-        for each in figures
+        np.array([f[key] if f else math.nan for f in each[_WARM_UP:]]) for each in figures
     )
-    print(f"{name:32} {before:9.2f} {after:9.2f} {before / after:7.2f}", flush=True)
+    # A bootstrap over whole turns, since the machine's speed drifts.
+    starts = range(0, len(before), _CALLS_PER_TURN if len(before) > _FEW else 1)
+    turns = np.add.reduceat([before, after], starts, axis=1)
+    drawn = turns[:, np.random.default_rng(0).integers(len(starts), size=(1000, len(starts)))]
+    low, high = np.percentile(np.divide(*drawn.sum(axis=2)), [2.5, 97.5])
+    means = f"{before.mean():9.2f} {after.mean():9.2f} {before.mean() / after.mean():7.2f}"
+    print(f"{name:32} {means}  {low:.2f} to {high:.2f}", flush=True)
 
 
 @click.command()
@@ -172,7 +177,7 @@ def main(
     photos = [path for folder in queries for path in image_files(folder)]
     _measure(contenders, threads, [("call", "filled", "add", [[str(stored), str(distractors)]])])
 
-    print(f"{'mean ms':32} {'other':>9} {'this':>9} {'ratio':>7}")
+    print(f"{'mean ms':32} {'other':>9} {'this':>9} {'ratio':>7}  its 95% interval")
     for name, calls in _jobs(gallery, photos, list(image_files(distractors))).items():
         if not re.match(only, name):
             continue
