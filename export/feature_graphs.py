@@ -29,6 +29,7 @@ from sdk.features.graphs import (
     BUILTIN,
     NEIGHBOURS_GRAPH,
     SIFT_PREFIX,
+    WORD_GRAPH,
     WORDS_GRAPH,
 )
 from sdk.features.sift import QUERY_KEYPOINTS, Canvas
@@ -40,7 +41,7 @@ from training.appearance.model import Appearance
 from training.checkpoint import Checkpoint
 from training.local_features.neighbours import Neighbours
 from training.local_features.sift import Sift
-from training.local_features.words import Words
+from training.local_features.words import QUERY_WORDS, Words
 from training.state import load_trained_state
 
 # Height, width and keypoints: for small images, for landscapes and portraits, and for squares.
@@ -70,8 +71,14 @@ def networks(codebook: Codebook) -> dict[str, Network]:
     outputs = run(found[canvas.graph])
     descriptors = _rounded(outputs["descriptors"][0])
     blocks = descriptors.reshape(-1, WORDS_BLOCK, descriptors.shape[1])
-    words = Network(Words(), codebook.graph_inputs(blocks), Words.output_names)
-    projected = _rounded(run(words)["projected"]).reshape(len(descriptors), -1)
+
+    few = blocks[:2, ::3].repeat(3, axis=1)  # repeats compress
+
+    def words(count: int, blocks: np.ndarray) -> Network:
+        inputs = codebook.graph_inputs(blocks)
+        return Network(Words(count), inputs, Words.output_names, max_batch=2 * MAX_BATCH)
+
+    projected = _rounded(run(words(QUERY_WORDS, blocks))["projected"]).reshape(len(descriptors), -1)
     stored, query = projected[::3], np.delete(projected, np.s_[::3], axis=0)
     # Stored rows are repeated, not padded: padding ties with everything, and engines break ties
     # each in their own way.
@@ -81,9 +88,8 @@ def networks(codebook: Codebook) -> dict[str, Network]:
         "query": np.stack([padded(rows, QUERY_KEYPOINTS) for rows in (query, stored)]),
     }
     return found | {
-        WORDS_GRAPH: Network(
-            Words(), codebook.graph_inputs(blocks[:2]), Words.output_names, max_batch=2 * MAX_BATCH
-        ),
+        WORDS_GRAPH: words(QUERY_WORDS, few),
+        WORD_GRAPH: words(1, few),
         APPEARANCE_GRAPH: _appearance(photos[0], _rounded(outputs["keypoints"][0, :, :2])),
         NEIGHBOURS_GRAPH: Network(
             Neighbours(), pairs, Neighbours.output_names, max_batch=_LARGE_BATCH

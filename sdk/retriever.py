@@ -448,10 +448,10 @@ class Retriever(Catalogue):
     @contextlib.contextmanager
     def _on_threads(self) -> Iterator[Workers]:
         text, started = self._text_with_own_vectors(), set[Future[Prepared]]()
-        text_model = text.embedder if text else None
+        work = functools.partial(prepare, self._model, text.embedder if text else None, self._pool)
 
         def submit(batch: list[Job]) -> Callable[[], Prepared]:
-            started.add(future := self._pool.submit(prepare, self._model, text_model, batch))
+            started.add(future := self._pool.submit(work, batch))
             future.add_done_callback(started.discard)
             return functools.partial(result_of, future)
 

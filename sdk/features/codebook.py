@@ -53,12 +53,12 @@ class Codebook:
 
 
 class Quantiser:
-    """Assigns descriptors to a codebook's words, in the built-in graph."""
+    """Assigns descriptors to a codebook's words, in one of the built-in graphs."""
 
-    def __init__(self, codebook: Codebook, graphs: FeatureGraphs) -> None:
-        self._codebook, self._graphs = codebook, graphs
-        self._block = graphs.specs[WORDS_GRAPH].inputs["descriptors"].shape
-        graphs.prepare(WORDS_GRAPH)
+    def __init__(self, codebook: Codebook, graphs: FeatureGraphs, graph: str = WORDS_GRAPH) -> None:
+        self._codebook, self._graphs, self._graph = codebook, graphs, graph
+        self._block = graphs.specs[graph].inputs["descriptors"].shape
+        graphs.prepare(graph)
 
     @stage("local features")
     def __call__(self, images: Sequence[LocalFeatures]) -> list[QuantisedFeatures]:
@@ -67,7 +67,7 @@ class Quantiser:
         descriptors, rows = np.vstack([image.descriptors for image in images]), self._block[0]
         blocks = padded(descriptors, rows * math.ceil(len(descriptors) / rows))
         inputs = self._codebook.graph_inputs(blocks.reshape(-1, *self._block))
-        outputs = self._graphs[WORDS_GRAPH].run(inputs)
+        outputs = self._graphs[self._graph].run(inputs)
         projected, words, signatures = (
             outputs[name].reshape(-1, *outputs[name].shape[2:])
             for name in ("projected", "words", "signatures")

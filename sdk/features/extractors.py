@@ -30,6 +30,7 @@ _MIN_CELL_CONTRAST = 3.0  # grey levels around a cell of the network's feature m
 Views = list[QuantisedFeatures]
 WordScores = dict[int, float]  # by row of the store, best first
 ScoreWords = Callable[[Views], WordScores]
+Stored = tuple[np.ndarray, list[QuantisedFeatures]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class ExtractorParts:
     settings: RetrievalSettings
     graphs: FeatureGraphs
     quantise: Quantiser
+    quantise_for_store: Quantiser
 
     def run_network(self, images: np.ndarray, *, details: bool) -> Arrays:
         outputs = self.network.run({"image": images}, details=details)
@@ -57,7 +59,7 @@ class ExtractorParts:
 class Extractor(Protocol):
     """Each call takes at least one photo."""
 
-    def for_store(self, photos: Sequence[Photo]) -> tuple[np.ndarray, list[QuantisedFeatures]]:
+    def for_store(self, photos: Sequence[Photo], pool: Pool) -> Stored:
         """Each photo's global vector and local features."""
 
     def for_query(
@@ -75,9 +77,12 @@ class SiftExtractor:
     def __init__(self, parts: ExtractorParts) -> None:
         self._parts, self.sift, self.quantise = parts, Sift(parts.graphs), parts.quantise
 
-    def for_store(self, photos: Sequence[Photo]) -> tuple[np.ndarray, list[QuantisedFeatures]]:
-        local = [features.strongest(STORED_KEYPOINTS) for features in self.sift(photos)]
-        return self._vectors(photos), self.quantise(local)
+    def for_store(self, photos: Sequence[Photo], pool: Pool) -> Stored:
+        def local() -> list[QuantisedFeatures]:
+            strongest = [features.strongest(STORED_KEYPOINTS) for features in self.sift(photos)]
+            return self._parts.quantise_for_store(strongest)
+
+        return pool.both(lambda: self._vectors(photos), local)
 
     def for_query(
         self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool
@@ -99,7 +104,7 @@ class DelgExtractor:
     def __init__(self, parts: ExtractorParts) -> None:
         self._parts = parts
 
-    def for_store(self, photos: Sequence[Photo]) -> tuple[np.ndarray, list[QuantisedFeatures]]:
+    def for_store(self, photos: Sequence[Photo], pool: Pool) -> Stored:
         vectors, views = self._extract(photos, rotations=1)
         return vectors, [view for (view,) in views]
 

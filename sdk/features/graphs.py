@@ -18,7 +18,8 @@ from sdk.bundle.settings import RetrievalSettings, VerificationSettings
 from sdk.errors import BackendError
 
 BUILTIN = Path(__file__).with_name("builtin")
-WORDS_GRAPH, NEIGHBOURS_GRAPH, APPEARANCE_GRAPH = "words", "neighbours", "appearance"
+WORDS_GRAPH, WORD_GRAPH = "words", "word"  # a query's several nearest, and a stored image's one
+NEIGHBOURS_GRAPH, APPEARANCE_GRAPH = "neighbours", "appearance"
 SIFT_PREFIX = "sift-"  # of a graph for each canvas
 _CPU = BackendInfo("onnxruntime", "cpu", "fp32", "no model was given")
 

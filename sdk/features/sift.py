@@ -106,7 +106,8 @@ class Sift:
     def _on_canvases(self, photos: Sequence[Photo]) -> list[LocalFeatures]:
         """Photos that share a canvas go through its graph as one batch."""
         sizes = [photo.pixels.size for photo in photos]
-        found = [_features(size, np.zeros((0, 4)), np.zeros((0, 128), "f"), size) for size in sizes]
+        empty = np.zeros((0, 2)), np.zeros((0, 128), "f"), np.zeros((0, 2))
+        found = [LocalFeatures(size, *empty) for size in sizes]
         large = [number for number, size in enumerate(sizes) if min(size) >= MIN_IMAGE_SIDE]
         for canvas, numbers in map_reduce(large, lambda n: self.canvas_for(sizes[n])).items():
             inputs = canvas.inputs([photos[n] for n in numbers])
@@ -133,7 +134,7 @@ def _features(
     size: tuple[int, int],
     keypoints: np.ndarray,
     descriptors: np.ndarray,
-    filled: np.ndarray | tuple[int, int],
+    filled: np.ndarray,
 ) -> LocalFeatures:
     """From the canvas, of which the image of this `size` fills `filled`, back to the image."""
     count = np.count_nonzero(keypoints[:, 3])

@@ -44,7 +44,7 @@ def embed_task(
     try:
         loaded, embedder, pool = _load(model, text, request)
         work, batches = (
-            functools.partial(prepare, loaded, embedder),
+            functools.partial(prepare, loaded, embedder, pool),
             chunked(items, loaded.batch_size),
         )
         return list(flatten(pool.ordered_map(work, batches)))

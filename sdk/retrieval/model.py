@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sdk._util.threads import Pool
 from sdk.backends.base import Backend, BackendInfo
 from sdk.backends.select import Request, open_backend
 from sdk.bundle.layout import RETRIEVAL_GRAPH
@@ -12,7 +13,7 @@ from sdk.bundle.settings import RetrievalSettings
 from sdk.errors import InputError
 from sdk.features.codebook import Codebook, Quantiser
 from sdk.features.extractors import ExtractorParts
-from sdk.features.graphs import FeatureGraphs
+from sdk.features.graphs import WORD_GRAPH, FeatureGraphs
 from sdk.matching.feature_types import FEATURE_TYPES, FeatureType
 from sdk.matching.matchers import MatcherParts
 from sdk.matching.verdict import AppearanceCheck
@@ -32,8 +33,10 @@ class RetrievalModel:
         self.settings, self.codec, self.codebook = settings, kind.codec, codebook
         (self._network, self.backend), self._graphs = network, graphs
         self.batch_size = self._network.batch_size
-        parts = ExtractorParts(self._network, settings, graphs, Quantiser(codebook, graphs))
-        self.extractor = kind.extractor(parts)
+        quantisers = Quantiser(codebook, graphs), Quantiser(codebook, graphs, WORD_GRAPH)
+        self.extractor = kind.extractor(
+            ExtractorParts(self._network, settings, graphs, *quantisers)
+        )
         self.matcher = kind.matcher(MatcherParts(kind.codec, codebook, graphs, settings.image_side))
         self.appearance = AppearanceCheck(graphs)
 
@@ -53,11 +56,11 @@ class RetrievalModel:
         )
         return cls(settings, kind, codebook, network, FeatureGraphs(bundle, network[1]))
 
-    def for_store(self, photos: Sequence[Photo]) -> list[StoredFeatures]:
+    def for_store(self, photos: Sequence[Photo], pool: Pool) -> list[StoredFeatures]:
         if not photos:
             return []
         stored = []
-        for vector, local in zip(*self.extractor.for_store(photos), strict=True):
+        for vector, local in zip(*self.extractor.for_store(photos, pool), strict=True):
             data = self.codec.encode(local).tobytes()
             stored.append(StoredFeatures(vector, local.features.size, data, self.codec.bag(data)))
         return stored

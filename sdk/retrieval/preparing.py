@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from sdk._util.files import volume_of
+from sdk._util.threads import Pool
 from sdk.embedder import Embedder
 from sdk.errors import ImageError
 from sdk.features.inputs import load_image
@@ -56,7 +57,9 @@ def embed_photos(embedder: Embedder, photos: list[Photo]) -> np.ndarray:
     return embedder.embed_images(cast(list[ImageSource], photos))
 
 
-def prepare(model: RetrievalModel, embedder: Embedder | None, batch: Sequence[Job]) -> Prepared:
+def prepare(
+    model: RetrievalModel, embedder: Embedder | None, pool: Pool, batch: Sequence[Job]
+) -> Prepared:
     results: Prepared = []
     new: list[tuple[int, Write, Photo]] = []
     for item in batch:
@@ -82,7 +85,7 @@ def prepare(model: RetrievalModel, embedder: Embedder | None, batch: Sequence[Jo
             write = replace(write, moved_from=item.moved_from)
         results.append(write)
     photos = [photo for _, _, photo in new]
-    extracted = model.for_store(photos)
+    extracted = model.for_store(photos, pool)
     vectors = embed_photos(embedder, photos) if embedder and photos else None
     for index, (result_index, write, _) in enumerate(new):
         vector = None if vectors is None else vectors[index]

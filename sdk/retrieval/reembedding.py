@@ -47,7 +47,7 @@ def reembed(
         holds_text = text is not None and loaded.settings.part_from(text.fingerprint) is not None
 
         def embed(batch: list[Write]) -> list[Write]:
-            prepared = prepare(loaded, None, [_item(old) for old in batch])
+            prepared = prepare(loaded, None, pool, [_item(old) for old in batch])
             merged = [_merged(old, new) for old, new in zip(batch, prepared, strict=True)]
             return [replace(write, text_vector=None) for write in merged] if holds_text else merged
 

@@ -44,7 +44,7 @@ def test_a_bundle_with_only_the_networks_engine_serves_and_says_how_to_build_the
     folder, tmp_path
 ):
     for path in (folder / "engines").iterdir():
-        if path.name.startswith((SIFT_PREFIX, "words", "neighbours", "appearance")):
+        if path.name.startswith((SIFT_PREFIX, "word", "neighbours", "appearance")):
             path.unlink()
     with pytest.warns(
         RuntimeWarning, match="local features run in onnxruntime.*embedx export"

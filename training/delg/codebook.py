@@ -47,4 +47,4 @@ def learn_codebook(descriptors: np.ndarray, seed: int) -> Codebook:
 def _nearest_words(codebook: Codebook, descriptors: np.ndarray) -> np.ndarray:
     inputs = codebook.graph_inputs(descriptors[None]).values()
     with torch.autocast("cpu", enabled=False):
-        return Words()(*(torch.tensor(x, dtype=torch.float32) for x in inputs))[1][0, :, 0].numpy()
+        return Words(1)(*(torch.tensor(x, dtype=torch.float32) for x in inputs))[1][0, :, 0].numpy()

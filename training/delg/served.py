@@ -79,7 +79,8 @@ class ServedSearch:
 
     def _write(self, numbered: tuple[int, str]) -> Write:
         photo, name = load_image(self._model.settings, numbered[1]), str(numbered[0])
-        (features,), origin = self._model.for_store([photo]), Origin(None, None, name, (1, 1))
+        (features,) = self._model.for_store([photo], self._pool)
+        origin = Origin(None, None, name, (1, 1))
         return Write(name, origin, features, None, None, thumbnail=encode_thumbnail(photo))
 
     def _query(self, path: str) -> Query:

@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from sdk.features.codebook import BITS, CENTROIDS
 
-WORDS_PER_DESCRIPTOR = 5  # multiple assignment, for a query; a stored descriptor keeps the first
+QUERY_WORDS = 5  # multiple assignment; a stored descriptor has only its nearest
 _PART_BITS = 16  # so that a sum of bits is exact in FP32
 
 
 class Words(nn.Module):
     output_names = ("projected", "words", "signatures")
 
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         super().__init__()
-        ranks = range(WORDS_PER_DESCRIPTOR)
+        self.count, ranks = count, range(count)
         # Of the pairs of each half's nearest centroids, no others can be among the nearest words.
         pairs = [(i, j) for i in ranks for j in ranks if (i + 1) * (j + 1) <= len(ranks)]
         self.pairs = nn.Buffer(torch.tensor(pairs).T.contiguous())
@@ -29,16 +29,16 @@ class Words(nn.Module):
     def forward(
         self, descriptors: Tensor, mean: Tensor, projection: Tensor, centroids: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """(B, N, 128) -> unit (B, N, 64), int32 (B, N, 5), and (B, N, 5, 4) parts of signatures."""
+        """(B, N, 128) -> unit (B, N, 64), int32 (B, N, K), and (B, N, K, 4) parts of signatures."""
         projected = (descriptors - mean[:, None]) @ projection
         nearest, closeness = [], []
         for number, half in enumerate(projected.chunk(2, dim=2)):
             centres = centroids[:, number].transpose(1, 2)
             scores = half @ centres - (centres * centres).sum(dim=1, keepdim=True) / 2
-            values, indices = scores.topk(WORDS_PER_DESCRIPTOR, dim=2)
+            values, indices = scores.topk(self.count, dim=2)
             closeness.append(values.index_select(2, self.pairs[number]))
             nearest.append(indices.index_select(2, self.pairs[number]))
-        best = (closeness[0] + closeness[1]).topk(WORDS_PER_DESCRIPTOR, dim=2).indices
+        best = (closeness[0] + closeness[1]).topk(self.count, dim=2).indices
         high, low = (indices.gather(2, best) for indices in nearest)
 
         # Each item's centroids follow those of the one before, so one gather of rows serves all.

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sdk._util.arrays import pack_bits, unit_rows, unpack_bits
 from sdk.features.codebook import Codebook, Quantiser
-from sdk.features.graphs import FeatureGraphs
+from sdk.features.graphs import WORD_GRAPH, FeatureGraphs
 from sdk.features.sift import Sift
 from sdk.matching.feature_types import FEATURE_TYPES
 from sdk.preprocess.images import load_photo
@@ -38,6 +38,12 @@ def test_words_are_those_of_a_full_search_and_signatures_their_residuals_signs(q
         words = np.argsort(((centres - projected) ** 2).sum(axis=1))[:5]
         assert quantised.words[row].tolist() == words.tolist()
         assert quantised.signatures[row].tolist() == pack_bits(projected > centres[words]).tolist()
+
+
+def test_a_stored_image_gets_the_first_of_a_querys_words(quantised):
+    (stored,) = Quantiser(CODEBOOK, GRAPHS, WORD_GRAPH)([quantised.features])
+    assert np.array_equal(stored.words, quantised.words[:, :1])
+    assert np.array_equal(stored.signatures, quantised.signatures[:, :1])
 
 
 def test_a_signature_brings_a_descriptor_closer_than_its_word_alone(quantised):
