@@ -114,6 +114,7 @@ def _jobs(gallery: dict[str, str], photos: list[str], others: list[str]) -> dict
         "add 1": calls("new", "add", photos[:40]),
         "add, all unchanged": calls("filled", "add", [others] * _FEW),
         "remove": [("remove", photo) for photo in photos],
+        f"remove {_ADDED_AT_ONCE}": [("remove", *x) for x in groups(others, _ADDED_AT_ONCE, _FEW)],
         "thumbnail": calls("filled", "thumbnail", stored),
         "in": calls("filled", "__contains__", stored),
         "verify": calls("verifier", "verify", map(tuple, pairs[:50])),

@@ -77,9 +77,9 @@ class Worker:
     def classify(self, path: str) -> Work:
         return self.call("verifier", "classify", [path, vars(self)["_gallery"]])
 
-    def remove(self, path: str) -> Work:
-        self._filled.add({(image_id := uuid.uuid4().hex): path})
-        return self.call("filled", "remove", [image_id])
+    def remove(self, *paths: str) -> Work:
+        self._filled.add(images := {uuid.uuid4().hex: path for path in paths})
+        return self.call("filled", "remove", [list(images)])
 
     def command(self, *words: str) -> Work:
         line = [
