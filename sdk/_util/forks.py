@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging  # noqa: F401  (first, so that a fork takes its lock after waiting for ours)
 import os
+import sys
 import threading
+import time
+import traceback
 import weakref
+from types import FrameType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_MAX_IMPORT_SECONDS = 10  # a limit, since the import may itself be waiting for the forking thread
 
 
 class ForkAware:
@@ -68,6 +74,26 @@ def _before() -> None:
     for watched in list(_watched):
         watched.before_fork()
         _prepared.append(watched)
+    _wait_for_imports()
+
+
+def _wait_for_imports() -> None:
+    """Pillow and numpy import parts on first use. A child would hang on one that was half done."""
+    deadline, this = time.monotonic() + _MAX_IMPORT_SECONDS, threading.get_ident()
+    while time.monotonic() < deadline and any(
+        _is_importing_for_us(frame) for n, frame in sys._current_frames().items() if n != this
+    ):
+        time.sleep(0.005)
+
+
+def _is_importing_for_us(innermost: FrameType) -> bool:
+    is_importing = False
+    for frame, _ in traceback.walk_stack(innermost):
+        module = frame.f_globals.get("__name__", "")
+        if is_importing and module.startswith("sdk."):
+            return True
+        is_importing |= frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+    return False
 
 
 def _after(*, in_child: bool) -> None:

@@ -161,6 +161,31 @@ def test_forks_beside_searching_threads_hang_neither_parent_nor_child(tiny, tmp_
     python("-c", FORKS, tmp_path / "s.db", tiny)
 
 
+FORK_DURING_IMPORT = """
+import sdk._util.forks, logging, os, signal, sys, threading, time
+from PIL import Image
+from sdk.preprocess.images import load_photo
+def slow(event, arguments):
+    if event == "exec" and "GifImagePlugin" in getattr(arguments[0], "co_filename", ""):
+        began.set()
+        time.sleep(0.5)
+        logging.getLogger("as many modules do")
+began, photo = threading.Event(), load_photo(Image.new("RGB", (8, 8)))
+sys.addaudithook(slow)
+threading.Thread(target=photo.jpeg).start()
+assert began.wait(10)
+if not (child := os.fork()):
+    signal.alarm(5)
+    photo.jpeg()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_child_forked_while_pillow_imports_its_plugins_does_not_hang():
+    python("-c", FORK_DURING_IMPORT)
+
+
 def test_an_int8_vector_does_not_depend_on_its_batch_mates(tmp_path):
     bundle = tiny_bundle(tmp_path / "bundle", "int8-cpu")
     backend, _ = open_backend(bundle, "net", Request(device="cpu", precision="int8"))
