@@ -27,6 +27,7 @@ EXACT_UP_TO = 20_000
 _MIN_PGVECTOR = [0, 8]  # for iterative scans
 _MAX_EF_SEARCH = 1000  # pgvector's limit
 _TYPES = {"int": "BIGINT", "blob": "BYTEA", "vector": "halfvec", "keys_only": ""}
+_INLINE_COLUMNS = {schema.VECTORS: "vector", schema.TEXT_VECTORS: "vector", "postings": "data"}
 _GRANTS_ON_IMAGES = """
 SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
 FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
@@ -99,9 +100,9 @@ class Postgres(ForkAware):
                 raw.execute(f'CREATE SCHEMA "{self._schema}"')
             for statement in schema.statements(schema.ALL_TABLES, _TYPES):
                 raw.execute(statement)
-            # Keep vectors inline rather than in TOAST: they are read often, and do not compress.
-            for table in schema.ORDER_OF:
-                raw.execute(f"ALTER TABLE {table} ALTER vector SET STORAGE MAIN")
+            # Inline rather than in TOAST: they are read often, and do not compress.
+            for table, column in _INLINE_COLUMNS.items():
+                raw.execute(f"ALTER TABLE {table} ALTER {column} SET STORAGE MAIN")
             self.write_version(connection, schema.FORMAT_VERSION)
             fill(connection)
 
