@@ -187,7 +187,7 @@ def search(locations: tuple[str, ...], queries: tuple[Path, ...], readers: int) 
     asked = [path for folder in queries for path in image_files(folder)]
     threads = max(thread_budget() // readers, 1)
     context = multiprocessing.get_context("spawn")
-    for name, location in itertools.product(("first pass", "second pass"), locations):
+    for location, name in itertools.product(locations, ("first pass", "second pass")):
         with context.Manager() as manager, ProcessPoolExecutor(readers, context) as pool:
             work = partial(_searches, location, threads, manager.Barrier(readers))
             results = list(pool.map(work, [asked[n::readers] for n in range(readers)]))
