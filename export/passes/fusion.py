@@ -29,7 +29,6 @@ class _Fuser:
     def __init__(self, model: ModelProto) -> None:
         self.graph, self.shapes = Rewrite(model), shapes(model)
         self.patterns = Patterns(model)
-        self._producers = {node.output[0]: node for node in model.graph.node}
 
     def gelu(self, node: NodeProto) -> bool:
         """Use FastGelu (tanh) for both forms: twice as fast, with far less error than INT8."""
@@ -59,7 +58,8 @@ class _Fuser:
         """The last axis in three parts. Splitting a matmul's weights saves copying its output."""
         if self.shapes.get(tensor, [0])[-1:] in ([], [1]):  # it is broadcast
             return [tensor] * 3
-        names, node = [f"{prefix}/{tensor}/{part}" for part in "qkv"], self._producers.get(tensor)
+        names = [f"{prefix}/{tensor}/{part}" for part in "qkv"]
+        node = self.patterns.producers.get(tensor)
         if tensor in self.graph.constants:
             for name, part in zip(names, np.split(self.graph.array(tensor), 3, -1), strict=True):
                 self.graph.constant(name, part)

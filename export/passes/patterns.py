@@ -14,7 +14,7 @@ class Patterns:
     """Each method takes a pattern's last node."""
 
     def __init__(self, model: ModelProto) -> None:
-        self._producers = {name: node for node in model.graph.node for name in node.output}
+        self.producers = {name: node for node in model.graph.node for name in node.output}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def chain(self, node: NodeProto, *ops: str) -> list[NodeProto]:
@@ -23,7 +23,7 @@ class Patterns:
             return []
         if len(ops) == 1:
             return [node]
-        before = (self._producers[name] for name in node.input if name in self._producers)
+        before = (self.producers[name] for name in node.input if name in self.producers)
         chain = next(filter(None, (self.chain(other, *ops[1:]) for other in before)), [])
         return chain and [node, *chain]
 
