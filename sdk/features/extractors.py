@@ -105,17 +105,19 @@ class DelgExtractor:
         self._parts = parts
 
     def for_store(self, photos: Sequence[Photo], pool: Pool) -> Stored:
-        vectors, views = self._extract(photos, rotations=1)
+        vectors, views = self._extract(photos, self._parts.quantise_for_store, rotations=1)
         return vectors, [view for (view,) in views]
 
     def for_query(
         self, photos: Sequence[Photo], score_words: ScoreWords, pool: Pool
     ) -> list[QueryFeatures]:
         # DELG descriptors tolerate 45 degrees of rotation, so the query is tried in four.
-        vectors, views = self._extract(photos, rotations=4)
+        vectors, views = self._extract(photos, self._parts.quantise, rotations=4)
         return list(map(QueryFeatures, vectors, views, map(score_words, views)))
 
-    def _extract(self, photos: Sequence[Photo], rotations: int) -> tuple[np.ndarray, list[Views]]:
+    def _extract(
+        self, photos: Sequence[Photo], quantise: Quantiser, rotations: int
+    ) -> tuple[np.ndarray, list[Views]]:
         upright = image_batch(self._parts.settings, photos)
         images = np.stack(
             [np.rot90(image, turns) for image in upright for turns in range(rotations)]
@@ -130,7 +132,7 @@ class DelgExtractor:
             )
             for row, image in enumerate(images)
         ]
-        return outputs["global"][::rotations], list(chunked(self._parts.quantise(views), rotations))
+        return outputs["global"][::rotations], list(chunked(quantise(views), rotations))
 
     @stage("local features")
     def _select_keypoints(
