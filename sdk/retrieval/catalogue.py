@@ -132,7 +132,7 @@ class Catalogue:
         # Read first, since a stream such as `items` needs the store.
         names: list[Any] = list(ids) if is_many else [ids]  # type: ignore[arg-type]
         with self._store.writing() as writer:
-            return sum(file_records.remove(writer, name) for name in names)
+            return sum(file_records.remove(writer, page) for page in chunked(names, _PAGE))
 
     def move(self, old: PathLike, new: PathLike) -> int:
         """Rename the records of a folder's files, in one transaction. No file is read or moved.

@@ -201,8 +201,8 @@ class Indexing:
     def _stored(self, item: Job, is_file: bool) -> tuple[Record | None, bool]:
         """The record that `item` replaces or takes over, and whether that has its thumbnail."""
         with self._store.transaction() as connection:
-            found = (file_records.find_file if is_file else schema.find)(connection, item.id)
-            if found:
+            find = file_records.find_files if is_file else schema.find_all
+            if found := find(connection, [item.id]).get(item.id):
                 return found[1], not thumbnails.is_wanted(connection, found[1].id)
             if not is_file:
                 return None, False

@@ -7,6 +7,7 @@ import errno
 import functools
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sdk._util.files import absolute, stamp_of, volume_of
@@ -22,64 +23,65 @@ _PAGE = 4096
 Found = tuple[int, Record]
 
 
-def find_file(connection: Connection, path: str) -> Found | None:
-    """The record of the file at an absolute `path`, which may be stored through a linked folder."""
-    if found := schema.find(connection, path):
+def find_files(connection: Connection, paths: Sequence[str]) -> dict[str, Found]:
+    """The records of the files at absolute `paths`, which may be stored through linked folders."""
+    found, reals = schema.find_all(connection, paths), {}
+    resolved = functools.cache(os.path.realpath)
+    for path in paths:
+        with contextlib.suppress(ValueError):  # no file can have this name
+            if path not in found:
+                reals[path] = derived.real_path(path, resolved)
+    if not reals:
         return found
-    try:
-        real = derived.real_path(path)
-    except ValueError:  # no file can have this name
-        return None
-    same = [schema.find(connection, real)] if real != path else []
-    same += _look_up(connection, derived.lookup_key(derived.REAL_PATH, real))
-    # A link may have been pointed elsewhere since.
-    return next(
-        (x for x in same if x and x[1].is_file and derived.real_path(x[1].id) == real), None
-    )
+    by_id = schema.find_all(connection, [real for path, real in reals.items() if real != path])
+    keys = [derived.lookup_key(derived.REAL_PATH, real) for real in reals.values()]
+    by_link = _records(connection, [row for _, row in _lookups(connection, keys)])
+    # A link may have been pointed elsewhere since. The first record of a file wins.
+    files = [x for x in [*by_id.values(), *by_link] if x[1].is_file]
+    by_real = {derived.real_path(x[1].id, resolved): x for x in reversed(files)}
+    return found | {path: by_real[real] for path, real in reals.items() if real in by_real}
 
 
 def resolve(connection: Connection, name: object) -> Found | None:
     """The record that a caller means: by its id, or else by any form of its file's path."""
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"the id {name!r:.80} is not usable; ids are text")
     if isinstance(name, str) and (found := schema.find(connection, name)):
         return found
-    if (found := _named_file(connection, name)) and isinstance(name, str):
-        shadowed = _look_up(connection, derived.lookup_key(derived.NOT_NAMED, name))
-        return None if found in shadowed else found
-    return found
+    return next(iter(_unshadowed(connection, _named_files(connection, [name]))), None)
 
 
-def remove(writer: Writer, name: object) -> bool:
+def remove(writer: Writer, names: Sequence[object]) -> int:
     """A removed id never comes to mean the file that it also names, so this can be repeated."""
     connection = writer.connection
-    if isinstance(name, str) and writer.remove(name):  # it need not be readable
-        if file := _named_file(connection, name):
-            insert = "INSERT INTO lookups VALUES (?, ?) ON CONFLICT DO NOTHING"
-            connection.execute(insert, derived.lookup_key(derived.NOT_NAMED, name), file[0])
-        return True
-    if found := resolve(connection, name):
-        writer.delete(found[0])
-    return bool(found)
+    gone = set(writer.remove(name for name in names if isinstance(name, str)))
+    files = _named_files(connection, names)
+    connection.execute_many(
+        "INSERT INTO lookups VALUES (?, ?) ON CONFLICT DO NOTHING",
+        [(_not_named(name), row) for name, (row, _) in files if name is not None and name in gone],
+    )
+    writer.delete(rows := sorted({row for row, _ in _unshadowed(connection, files)}))
+    return len(gone) + len(rows)
 
 
 def unchanged(connection: Connection, paths: list[str]) -> dict[str, str]:
     """The metadata of those files that are stored under this very path, untouched and whole."""
-    query = "SELECT origin, metadata FROM images JOIN thumbnails USING (row) WHERE id = ?"
-    found = {}
-    for path in paths if schema.is_migrated(connection) else []:
-        for text, metadata in connection.execute(query, schema.as_key(path)):
-            origin = json.loads(text)
-            with contextlib.suppress(OSError, ValueError):
-                if (origin["path"], origin["stamp"]) == (path, stamp_of(path)):
-                    found[path] = metadata
+    if not schema.is_migrated(connection):
+        return {}
+    select = "SELECT id, origin, metadata FROM images JOIN thumbnails USING (row) WHERE id"
+    path_of, found = {schema.as_key(path): path for path in paths}, {}
+    for key, text, metadata in schema.select_by_keys(connection, select, path_of):
+        path, origin = path_of[key], json.loads(text)
+        with contextlib.suppress(OSError, ValueError):
+            if (origin["path"], origin["stamp"]) == (path, stamp_of(path)):
+                found[path] = metadata
     return found
 
 
 def renamed_from(connection: Connection, now: Origin) -> Record | None:
     """The record of a file that is gone, and that the file described by `now` may be."""
-    for key in derived.file_keys(now):
-        for _, record in _look_up(connection, key):
+    query = "SELECT row FROM lookups WHERE key = ? LIMIT ?"
+    for key in derived.file_keys(now) if schema.is_migrated(connection) else []:
+        rows = [row for (row,) in connection.execute(query, key, _MAX_CANDIDATES)]
+        for _, record in _records(connection, rows):
             if record.is_file and _is_gone(record.origin, now):
                 return record
     return None
@@ -148,19 +150,43 @@ def missing_files(store: Store, folder: str) -> Missing:
     return missing
 
 
-def _named_file(connection: Connection, name: str | os.PathLike[str]) -> Found | None:
-    path = absolute(name)
-    if (found := find_file(connection, path)) or not os.path.islink(path):
-        return found
-    return find_file(connection, os.path.realpath(path))
+def _named_files(connection: Connection, names: Sequence[object]) -> list[tuple[str | None, Found]]:
+    """For each name that is a stored file's path: the name if it could be an id, and the record."""
+    paths = []
+    for name in names:
+        if not isinstance(name, str | os.PathLike):
+            raise InputError(f"the id {name!r:.80} is not usable; ids are text")
+        paths.append(absolute(name))
+    found = find_files(connection, paths)
+    links = {x: os.path.realpath(x) for x in paths if x not in found and os.path.islink(x)}
+    targets = find_files(connection, list(links.values())) if links else {}
+    found |= {path: targets[target] for path, target in links.items() if target in targets}
+    return [
+        (name if isinstance(name, str) else None, found[path])
+        for name, path in zip(names, paths, strict=True)
+        if path in found
+    ]
 
 
-def _look_up(connection: Connection, key: bytes) -> list[Found]:
-    if not schema.is_migrated(connection):
+def _unshadowed(connection: Connection, files: list[tuple[str | None, Found]]) -> list[Found]:
+    """Without those whose name was the id of an image that has been removed."""
+    shadows = set(_lookups(connection, [_not_named(name) for name, _ in files if name is not None]))
+    return [x for name, x in files if name is None or (_not_named(name), x[0]) not in shadows]
+
+
+def _not_named(name: str) -> bytes:
+    return derived.lookup_key(derived.NOT_NAMED, name)
+
+
+def _lookups(connection: Connection, keys: list[bytes]) -> list[tuple[bytes, int]]:
+    if not (keys and schema.is_migrated(connection)):
         return []
-    rows = connection.execute("SELECT row FROM lookups WHERE key = ? LIMIT ?", key, _MAX_CANDIDATES)
+    return schema.select_by_keys(connection, "SELECT key, row FROM lookups WHERE key", keys)
+
+
+def _records(connection: Connection, rows: list[int]) -> list[Found]:
     query = "SELECT row, id, origin, metadata FROM images WHERE row IN ? ORDER BY row"
-    found = connection.execute(query, [row for (row,) in rows]) if rows else []
+    found = connection.execute(query, rows) if rows else []
     return [(row, schema.as_record(*rest)) for row, *rest in found]
 
 

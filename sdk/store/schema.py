@@ -21,6 +21,7 @@ VECTORS, TEXT_VECTORS = "vectors", "text_vectors"
 ORDER_OF = {VECTORS: "row", TEXT_VECTORS: "number"}
 
 MAX_ID_BYTES = 2048  # within what a PostgreSQL index takes
+_KEYS_AT_ONCE = 512  # an old SQLite takes 999 values
 _KEPT_COMMITS = 1000
 _PRUNED_AT_ONCE = 100  # commit numbers, so that most writes leave the oldest page alone
 
@@ -142,6 +143,22 @@ def as_record(key: bytes, origin: str, metadata: str) -> Record:
     if not isinstance(json.loads(metadata), dict):
         raise TypeError("metadata is not a dict")
     return Record(image_id, msgspec.convert(json.loads(origin), Origin), metadata)
+
+
+def select_by_keys(connection: Connection, select: str, keys: Iterable[bytes]) -> list[Any]:
+    """`select` ends with the column that `keys` are of. `IN ?` takes no bytes."""
+    keys, found = list(keys), []
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        page = keys[start : start + _KEYS_AT_ONCE]
+        found += connection.execute(f"{select} IN ({','.join('?' * len(page))})", *page)
+    return found
+
+
+def find_all(connection: Connection, ids: Iterable[str]) -> dict[str, tuple[int, Record]]:
+    select = "SELECT row, id, origin, metadata FROM images WHERE id"
+    found = select_by_keys(connection, select, map(as_key, ids))
+    records = [(row, as_record(*rest)) for row, *rest in found]
+    return {record.id: (row, record) for row, record in records}
 
 
 def find(connection: Connection, image_id: str) -> tuple[int, Record] | None:

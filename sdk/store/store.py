@@ -155,15 +155,14 @@ class Store:
 
     def remove(self, ids: Iterable[str]) -> int:
         with self.writing() as writer:
-            return sum(map(writer.remove, ids))
+            return len(writer.remove(ids))
 
     def remove_matching(self, where: Filter, page: int) -> int:
         """A `page` of images to each transaction, so that others get the store in between."""
         count = 0
         while True:
             with self.writing() as writer:
-                for row in (rows := rows_passing(writer.connection, where)[:page].tolist()):
-                    writer.delete(row)
+                writer.delete(rows := rows_passing(writer.connection, where)[:page].tolist())
             count += len(rows)
             if len(rows) < page:
                 return count

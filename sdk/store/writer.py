@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Writer:
         record = Record(write.id, write.origin, metadata)
         if (features := write.features) is not None:
             if found:
-                self.delete(found[0])
+                self.delete([found[0]])
             row, self._images = self._new_number(), self._images + 1
             execute(_INSERT_IMAGE, row, schema.as_key(write.id), row, _origin(record), metadata)
             execute("INSERT INTO vectors VALUES (?, ?)", row, features.vector)
@@ -86,12 +86,17 @@ class Writer:
             execute("INSERT INTO text_vectors VALUES (?, ?, ?)", number, row, vector)
             self._checksummed["text"][row] = vector.astype("<f2").tobytes()
 
-    def remove(self, image_id: str) -> bool:
-        """Its record need not be readable."""
-        return self._delete_by("id", schema.as_key(image_id))
+    def remove(self, ids: Iterable[str]) -> list[str]:
+        """Returns those that were stored. Their records need not be readable."""
+        id_of = {schema.as_key(image_id): image_id for image_id in ids}
+        select = f"SELECT id, row, ({_SEGMENT}) FROM images WHERE id"
+        found = schema.select_by_keys(self.connection, select, id_of)
+        self._delete({row: segment for _, row, segment in found})
+        return [id_of[key] for key, _, _ in found]
 
-    def delete(self, row: int) -> None:
-        self._delete_by("row", row)
+    def delete(self, rows: list[int]) -> None:
+        query = f"SELECT row, ({_SEGMENT}) FROM images WHERE row IN ?"
+        self._delete(dict(self.connection.execute(query, rows) if rows else []))
 
     def finish(self) -> None:
         has_written = self._number != self._first_number
@@ -109,19 +114,16 @@ class Writer:
         numbers = self._first_number, self._new_number()
         schema.add_commit(self.connection, *numbers, self._images, self._removed)
 
-    def _delete_by(self, column: str, value: bytes | int) -> bool:
-        query = f"SELECT row, ({_SEGMENT}) FROM images WHERE {column} = ?"
-        if not (found := self.connection.execute(query, value)):
-            return False
-        ((row, segment),) = found
-        if segment is not None:
-            self._segments_with_deletions.add(segment)
-        self.connection.execute("DELETE FROM images WHERE row = ?", row)
-        self._records.pop(row, None)
-        self._metadata.pop(row, None)
-        self._removed.append(row)
-        self._images -= 1
-        return True
+    def _delete(self, segment_of: Mapping[int, int | None]) -> None:
+        if segment_of:
+            self.connection.execute("DELETE FROM images WHERE row IN ?", list(segment_of))
+        for row, segment in segment_of.items():
+            if segment is not None:
+                self._segments_with_deletions.add(segment)
+            self._records.pop(row, None)
+            self._metadata.pop(row, None)
+        self._removed += segment_of
+        self._images -= len(segment_of)
 
     def _new_number(self) -> int:
         self._number += 1
