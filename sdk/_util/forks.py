@@ -6,9 +6,10 @@ threads or to its parent's connections: a held lock, a thread pool, a CUDA conte
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401  (first: a fork must take its locks after ours)
 import ctypes
 import functools
-import logging  # noqa: F401  (first, so that a fork takes its lock after waiting for ours)
+import logging  # noqa: F401  (likewise)
 import os
 import sys
 import threading

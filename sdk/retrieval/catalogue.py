@@ -259,7 +259,7 @@ class Catalogue:
 def _items(reader: Reader, rows: list[int]) -> list[Item]:
     if not rows:
         return []
-    records, vectors = reader.records(rows), reader.vectors(np.sort(rows))
+    records, (_, vectors) = reader.records(rows), reader.vectors(np.array(rows))
     vector_of = dict(zip(sorted(rows), vectors, strict=True))
     return [
         Item(r.id, json.loads(r.metadata), r.origin.path, r.origin.size, vector_of[row].copy())

@@ -149,7 +149,7 @@ def rank(
             )
         if words:
             scores = _with_text(scores, words.cosines(rows))
-        order = [n for n in np.argsort(-scores, kind="stable").tolist() if rows[n] != query.itself]
+        order = [n for n in np.lexsort((rows, -scores)).tolist() if rows[n] != query.itself]
         # Past these, a row that was not fetched could come first.
         return ranked(order[: k + len(listed.rows)], rows.tolist(), scores, cosines, k)
 
@@ -178,12 +178,10 @@ def shortlist(
 ) -> Shortlist | None:
     """The nearest by global vector and by ASMK. None if no image passes the reader's filter."""
     nearest = reader.shortlist(query.vector, SHORTLIST_SIZE)
-    rows = reader.present(
-        np.concatenate([nearest, np.array([*query.word_scores, *also], np.int64)])
-    )
-    if not len(rows := rows[rows != without]):
+    rows = np.concatenate([nearest, np.array([*query.word_scores, *also], np.int64)])
+    rows, vectors = reader.vectors(rows[rows != without])
+    if not (still_stored := set(rows.tolist())):
         return None
-    vectors, still_stored = reader.vectors(rows), set(rows.tolist())
     by_words = {row: score for row, score in query.word_scores.items() if row in still_stored}
     word_scores = np.array([by_words.get(row, 0.0) for row in rows.tolist()])
     cosines, word_evidence = (
@@ -302,27 +300,25 @@ def fuse(
     """Rows among which are the `k` best, with their scores and their cosines to the query."""
     bonus = weight * (evidence.for_order + listed.word_evidence)
     expanded, augmented = expand_query(query, listed.vectors, listed.cosines + bonus)
-    found = [listed.rows, reader.shortlist(expanded, k + len(listed.rows))]
+    found = [reader.shortlist(expanded, k + len(listed.rows))]
     if k > SHORTLIST_SIZE:
         found.append(reader.shortlist(query, k))
-    rows = reader.present(np.concatenate(found))
-    if not len(rows):
-        return rows, np.zeros(0), np.zeros(0)
-    vectors = reader.vectors(rows)
-    cosines, to_expanded = vectors @ query, vectors @ expanded
-    _, here, there = np.intersect1d(rows, listed.rows, assume_unique=True, return_indices=True)
-    to_expanded[here] = augmented[there] @ expanded
+    new_rows, vectors = reader.vectors(np.setdiff1d(np.concatenate(found), listed.rows))
+    vectors = vectors.reshape(-1, len(query))
+    kept = np.searchsorted(listed.rows, reader.passing(listed.rows))
+    cosines = np.concatenate([listed.cosines[kept], vectors @ query])
+    to_expanded = np.concatenate([augmented[kept] @ expanded, vectors @ expanded])
     scores = np.maximum(cosines, to_expanded).astype(float)
-    scores[here] += bonus[there]
+    scores[: len(kept)] += bonus[kept]
     # Expansion and weak word evidence find more views of the best hit, but are poor at choosing it.
     strong = evidence.for_first + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
     direct = listed.cosines + weight * strong
-    if len(here):
-        first = here[direct[there].argmax()]
+    if len(kept):
+        first = direct[kept].argmax()
         scores[first] = max(
             scores[first], np.nextafter(np.delete(scores, first).max(initial=-1), 9)
         )
-    return rows, scores, cosines
+    return np.concatenate([listed.rows[kept], new_rows]), scores, cosines
 
 
 def _probability(

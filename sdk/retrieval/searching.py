@@ -51,12 +51,12 @@ class Searching:
         """None if the row is gone."""
         model, rows = self.model, np.array([row])
         with self.store.reading([], vectors=None) as reader:
-            if not len(reader.present(rows)):
+            if not len(vectors := reader.vectors(rows)[1]):
                 return None
             stored = Candidate(*reader.locals([row], model.codec.record)[row])
-            (vector,), thumbnail = reader.vectors(rows), reader.thumbnails([row]).get(row)
+            thumbnail = reader.thumbnails([row]).get(row)
         views = [model.codec.as_query(*stored, model.codebook)]
-        features = QueryFeatures(vector, views, score_words(self.store, self.where, views))
+        features = QueryFeatures(vectors[0], views, score_words(self.store, self.where, views))
         query = Query(features, stored_picture(model, stored, thumbnail), itself=row)
         return self._ranked(query, lambda points: points / stored.size * record.origin.size)
 

@@ -84,6 +84,9 @@ class Connection(Protocol):
     def rows(self, select: str, *values: Any) -> np.ndarray:
         """The one column of whole numbers that `select` gives, in any order. Quick for many."""
 
+    def joined(self, select: str, *values: Any) -> bytes:
+        """The one column of bytes that `select` gives, concatenated in its order."""
+
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
 
     def has_table(self, name: str) -> bool: ...
@@ -128,6 +131,9 @@ class Database(Protocol):
 
     def mode(self) -> int:
         """The permissions that a file with this store's contents may have."""
+
+    def spares(self) -> Sequence[Database]:
+        """Handles on this database that can read at the same time as it, and as each other."""
 
     def vector_index(self, table: str) -> VectorIndex: ...
 

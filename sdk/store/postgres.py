@@ -20,7 +20,7 @@ from sdk._util.forks import ForkAware, never_free
 from sdk.errors import Error, InputError, StoreError
 from sdk.store import schema
 from sdk.store.base import Connection
-from sdk.store.postgres_pool import ConnectionPool, Pooled
+from sdk.store.postgres_pool import IDLE_CONNECTIONS, ConnectionPool, Pooled
 from sdk.store.waiting import Turns, busy_remedy
 
 EXACT_UP_TO = 20_000
@@ -108,6 +108,9 @@ class Postgres(ForkAware):
 
     def mode(self) -> int:
         return 0o600  # a server asks who is reading
+
+    def spares(self) -> list[Postgres]:
+        return [self] * (IDLE_CONNECTIONS - 1)  # so that no search has to connect again
 
     def vector_index(self, table: str) -> _Hnsw:
         return _Hnsw(table)
@@ -251,6 +254,9 @@ class _Connection:
     def rows(self, select: str, *values: Any) -> np.ndarray:
         query = f"SELECT string_agg(int8send(number), '') FROM ({select}) AS found (number)"
         return np.frombuffer(self.execute(query, *values)[0][0] or b"", ">i8").astype(np.int64)
+
+    def joined(self, select: str, *values: Any) -> bytes:
+        return b"".join([data for (data,) in self.execute(select, *values)])
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         if rows := list(rows):

@@ -9,7 +9,6 @@ import numpy as np
 from sdk.store import schema, thumbnails
 from sdk.store.asmk import Bag
 from sdk.store.base import Connection, Record, VectorIndex
-from sdk.store.words import WordIndex
 
 MAX_EXACT_ROWS = 1000  # a filter that leaves at most this many rows is scored without the index
 _RANK_MARGIN = 5  # how many ranks the approximate index's order may be off by
@@ -21,12 +20,12 @@ class Reader:
         connection: Connection,
         table: str,
         index: VectorIndex,
-        words: Callable[[Connection], WordIndex],
+        word_scores: Callable[[Connection, Bag], tuple[np.ndarray, np.ndarray]],
         allowed: np.ndarray | None,
     ) -> None:
         """`allowed` are the sorted rows that pass the filter, or None if there is none."""
         self.connection, self._table, self._index = connection, table, index
-        self._words, self.allowed = words, allowed
+        self._word_scores, self.allowed = word_scores, allowed
         self._is_narrow = allowed is not None and len(allowed) <= MAX_EXACT_ROWS
 
     def nearest(self, vector: np.ndarray, count: int) -> dict[int, float]:
@@ -46,11 +45,11 @@ class Reader:
 
     def by_words(self, bag: Bag, count: int) -> dict[int, float]:
         """The rows with the highest ASMK score, best first, with their scores."""
-        rows, scores = self._words(self.connection).scores(self.connection, bag)
+        rows, scores = self._word_scores(self.connection, bag)
         if self.allowed is not None:
             kept = np.isin(rows, self.allowed)
             rows, scores = rows[kept], scores[kept]
-        top_k = 2 * count
+        top_k = count + count // 8  # some may have been removed
         while True:
             min_score = np.partition(scores, -top_k)[-top_k] if top_k < len(rows) else 0
             best = np.flatnonzero(scores >= min_score)
@@ -62,18 +61,25 @@ class Reader:
 
     def present(self, rows: np.ndarray) -> np.ndarray:
         """The `rows` that are still stored and pass the filter, sorted and without duplicates."""
-        if (allowed := self.allowed) is None:
+        if self.allowed is None:
             return np.sort(
                 self.connection.rows("SELECT row FROM images WHERE row IN ?", rows.tolist())
             )
-        places = np.searchsorted(allowed, rows := np.unique(rows))
-        return rows[np.searchsorted(allowed, rows, "right") > places]
+        return self.passing(rows)
 
-    def vectors(self, rows: np.ndarray) -> np.ndarray:
-        """The vectors of `rows`, which must be stored and sorted, as `present` returns them."""
-        if len(found := self._stored_vectors(rows)) != len(rows):
+    def passing(self, rows: np.ndarray) -> np.ndarray:
+        """Like `present`, but with no filter it reads nothing, and so keeps removed rows."""
+        rows = np.unique(rows)
+        if (allowed := self.allowed) is None:
+            return rows
+        return rows[np.searchsorted(allowed, rows, "right") > np.searchsorted(allowed, rows)]
+
+    def vectors(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of `present`, and their vectors."""
+        found = self._stored_vectors(rows := self.passing(rows))
+        if len(found) < len(rows) and len(found) < len(self.present(rows)):
             raise ValueError("an image has no vector")
-        return schema.as_vectors(found)
+        return schema.as_rows(found), schema.as_vectors(found) if found else np.zeros((0, 0))
 
     def locals(self, rows: Iterable[int], record: np.dtype) -> dict[int, schema.Locals]:
         """Local features as such records, and the size that their positions refer to."""

@@ -25,6 +25,7 @@ from sdk.store.waiting import Turns, busy_remedy
 APPLICATION_ID = int.from_bytes(b"EMBX", "big")
 # A writer that waits inside SQLite keeps new readers out. So it waits briefly, and then pauses.
 _ATTEMPT_SECONDS, _PAUSE_SECONDS = 0.2, 0.2
+_SPARES = 8
 _TYPES = {"int": "INTEGER", "blob": "BLOB", "vector": "BLOB", "keys_only": "WITHOUT ROWID"}
 
 _DAMAGED = ("malformed", "decode", "no such", "constraint", "unsupported file format")
@@ -110,6 +111,9 @@ class Sqlite(ForkAware):
 
     def mode(self) -> int:
         return self.path.stat().st_mode
+
+    def spares(self) -> list[Sqlite]:
+        return [Sqlite(self.path, read_only=True) for _ in range(_SPARES)]
 
     def vector_index(self, table: str) -> MemoryIndex:
         return MemoryIndex(self, table, self.path.with_name(f"{self.path.name}.{table}.index"))
@@ -223,6 +227,13 @@ class _Connection:
     def rows(self, select: str, *values: Any) -> np.ndarray:
         query = f"WITH found (number) AS ({select}) SELECT group_concat(number) FROM found"
         return np.fromstring(self.execute(query, *values)[0][0] or "", np.int64, sep=",")
+
+    def joined(self, select: str, *values: Any) -> bytes:
+        """In one step, since each row would pass the GIL between threads."""
+        if sqlite3.sqlite_version_info < (3, 37):  # its group_concat ends at a zero byte
+            return b"".join([data for (data,) in self.execute(select, *values)])
+        query = f"WITH found (data) AS ({select}) SELECT CAST(group_concat(data, '') AS BLOB)"
+        return self.execute(f"{query} FROM found", *values)[0][0] or b""
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._connection.executemany(sql, rows)

@@ -14,9 +14,11 @@ import numpy as np
 
 from sdk.errors import InputError, StoreError
 from sdk.store import migrations, schema, thumbnails
+from sdk.store.asmk import Bag
 from sdk.store.base import Connection, Database, ModelRecord, Record, VectorIndex, Write
 from sdk.store.filters import Filter, rows_passing
 from sdk.store.reader import Reader
+from sdk.store.spares import Spares
 from sdk.store.sqlite import Sqlite
 from sdk.store.words import WordIndex
 from sdk.store.writer import Writer
@@ -36,6 +38,7 @@ class Store:
         self.database = _database(os.fspath(location), read_only)
         self.name, self._is_migrated = self.database.name, False
         self._model_text: str | None = None  # as first read
+        self._spares = Spares(self.database.spares())
         self._reset_indexes()
 
     def model(self, *, unfinished: bool = False) -> ModelRecord | None:
@@ -179,11 +182,12 @@ class Store:
         index = self.index(table) if vectors else self._indexes[table]
         with self.transaction() as connection:
             yield Reader(
-                connection, table, index, self._current_words, self._allowed(connection, where)
+                connection, table, index, self._word_scores, self._allowed(connection, where)
             )
 
     def close(self) -> None:
         self.database.close()
+        self._spares.close()
         self._reset_indexes()
 
     def __enter__(self) -> Store:
@@ -225,9 +229,9 @@ class Store:
             self._filtered = dict([*known.items(), (key, rows)][-_KEPT_FILTERS:])
         return rows
 
-    def _current_words(self, connection: Connection) -> WordIndex:
+    def _word_scores(self, connection: Connection, bag: Bag) -> tuple[np.ndarray, np.ndarray]:
         words = self._words = self._words.updated(connection)
-        return words
+        return words.scores(connection, bag, self._spares)
 
     def _reset_indexes(self) -> None:
         """Indexes start empty and load at the first search, so that adding uses constant memory."""

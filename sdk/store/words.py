@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from sdk.store.asmk import Bag, selectivity
 from sdk.store.base import Connection
 from sdk.store.inverted import POSTING, WORDS, Bags, header, read_postings, word_chunks
 from sdk.store.schema import Commit
+from sdk.store.spares import Spares
 
 # A search reads the words that promise most for their cost, up to this many postings, but always at
 # least this many words.
@@ -25,6 +27,14 @@ MAX_CACHED_POSTINGS = 10_000_000
 # score high for images with few words.
 _MIN_WORDS = 200
 
+_Scores = tuple[np.ndarray, np.ndarray]  # rows, and their scores
+
+
+class _Cached(NamedTuple):
+    starts: np.ndarray  # of each word's postings
+    images: np.ndarray
+    signatures: np.ndarray
+
 
 class _Segment:
     """An immutable segment of the inverted file."""
@@ -34,31 +44,39 @@ class _Segment:
         self.rows, self.weights = images["row"].copy(), _weights(images)
         self.size = int(self.counts.sum())
         self._number, self._was_searched = number, False
-        self._cached: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._cached: _Cached | None = None
 
-    def sums(
-        self, connection: Connection, words: np.ndarray, signatures: np.ndarray, *, cache: bool
-    ) -> np.ndarray:
-        """For each image, the selectivity summed over these words of a query."""
-        # Cache from the second search on, so that a process that searches once does not pay for it.
-        cached = (
-            (self._cached or self._read_all(connection)) if cache and self._was_searched else None
-        )
+    def use_cache(self, connection: Connection, *, fits: bool) -> _Cached | None:
+        """From the second search on, so that a process that searches once does not pay for it."""
+        is_wanted = fits and self._was_searched
+        cached = (self._cached or self._read_all(connection)) if is_wanted else None
         self._cached, self._was_searched = cached, True
+        return cached
+
+    def read(self, connection: Connection, words: np.ndarray) -> bytes:
+        """These words' posting lists. It raises if the segment was merged away."""
+        counts = self.counts[words]
+        keys = (self._number * WORDS + words[counts > 0]).tolist()
+        data = connection.joined("SELECT data FROM postings WHERE key IN ? ORDER BY key", keys)
+        if len(data) != int(counts.sum()) * POSTING.itemsize:
+            raise ValueError("a posting list has the wrong length")
+        return data
+
+    def scores(self, lists: bytes | _Cached, words: np.ndarray, signatures: np.ndarray) -> _Scores:
+        """By the selectivity, summed over these words of a query."""
         counts = self.counts[words].astype(int)
         asked = np.repeat(signatures, counts)
-        if cached is not None:
-            starts, images, stored = cached
-            places = ranges(starts[words], counts)
-            close, similarity = selectivity(stored.take(places), asked)
-            return np.bincount(images.take(places.take(close)), similarity, len(self.rows))
-        keys = (self._number * WORDS + words[counts > 0]).tolist()
-        found = connection.execute("SELECT data FROM postings WHERE key IN ? ORDER BY key", keys)
-        postings = np.frombuffer(b"".join([data for (data,) in found]), POSTING)
-        close, similarity = selectivity(postings["signature"], asked)
-        return np.bincount(postings["image"][close], similarity, len(self.rows))
+        if isinstance(lists, bytes):
+            postings = np.frombuffer(lists, POSTING)
+            close, similarity = selectivity(postings["signature"], asked)
+            images = postings["image"][close]
+        else:
+            places = ranges(lists.starts[words], counts)
+            close, similarity = selectivity(lists.signatures.take(places), asked)
+            images = lists.images.take(places.take(close))
+        return _scored(self.rows, self.weights, np.bincount(images, similarity, len(self.rows)))
 
-    def _read_all(self, connection: Connection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _read_all(self, connection: Connection) -> _Cached:
         images, signatures = np.empty(self.size, np.uint16), np.empty(self.size, np.uint64)
         ends = np.cumsum(self.counts, dtype=np.int32)
         starts = ends - self.counts
@@ -66,7 +84,7 @@ class _Segment:
             postings = read_postings(connection, self._number, chunk)[2]
             part = slice(starts[chunk[0]], ends[chunk[-1]])
             images[part], signatures[part] = postings["image"], postings["signature"]
-        return starts, images, signatures
+        return _Cached(starts, images, signatures)
 
 
 def _weights(images: np.ndarray) -> np.ndarray:
@@ -99,7 +117,7 @@ class WordIndex:
         counts = sum((segment.counts for segment in segments.values()), np.zeros(WORDS, int))
         return WordIndex(latest, {row: bags[row] for row in rows}, segments, counts)
 
-    def scores(self, connection: Connection, bag: Bag) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, connection: Connection, bag: Bag, spares: Spares) -> _Scores:
         """The rows that score above 0 by ASMK, and their scores. Deleted rows may be among them."""
         promise = np.ones(len(bag.words)) if bag.promise is None else bag.promise
         chosen = self._worth_reading(bag.words, promise)
@@ -111,12 +129,15 @@ class WordIndex:
         shared = np.flatnonzero(is_asked.take(words))
         close, similarity = selectivity(stored[shared], signature_of.take(words[shared]))
         sums = np.bincount(image_indices[shared[close]], similarity, len(images))
-        parts, total_size = [_scored(images["row"], _weights(images), sums)], 0
+        parts, total_size, on_disk = [_scored(images["row"], _weights(images), sums)], 0, []
         for segment in sorted(self.segments.values(), key=lambda segment: segment.size):
             total_size += segment.size
-            cache = total_size <= MAX_CACHED_POSTINGS
-            sums = segment.sums(connection, asked, signatures, cache=cache)
-            parts.append(_scored(segment.rows, segment.weights, sums))
+            if cached := segment.use_cache(connection, fits=total_size <= MAX_CACHED_POSTINGS):
+                parts.append(segment.scores(cached, asked, signatures))
+            else:
+                on_disk.append(segment)
+        lists = spares.read(connection, lambda each, on: each.read(on, asked), on_disk[::-1])
+        parts += [segment.scores(data, asked, signatures) for segment, data in lists]
 
         rows, scores = map(np.concatenate, zip(*parts, strict=True))
         read = promise[chosen].sum() / promise.sum() if len(chosen) else 1
@@ -143,8 +164,6 @@ class WordIndex:
         return np.sort(order[: max(within, MIN_WORDS_READ)])
 
 
-def _scored(
-    rows: np.ndarray, weights: np.ndarray, sums: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _scored(rows: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> _Scores:
     found = np.flatnonzero(sums > 0)
     return rows.take(found), sums.take(found) * weights.take(found)

@@ -193,3 +193,13 @@ def test_a_busy_image_takes_at_most_40_kb(retriever, tmp_path):
         FROM vectors JOIN locals USING (row) JOIN bags USING (row) JOIN thumbnails USING (row)"""
     (size,) = sqlite3.connect(tmp_path / "store.db").execute(query).fetchone()
     assert 30_000 < size <= 40_000
+
+
+def test_remove_counts_an_image_once_however_it_is_named(retriever, folder, monkeypatch):
+    monkeypatch.setattr("sdk.store.schema._KEYS_AT_ONCE", 2)
+    retriever.add([folder, ("astronaut.png", sample("rocket.jpg"))])
+    monkeypatch.chdir(folder)
+    coffee = [folder / "coffee.png", "coffee.png", str(folder / "coffee.png")]
+    assert retriever.remove([*coffee, "astronaut.png", "astronaut.png"]) == 2
+    assert retriever.remove(["chelsea.png", "./chelsea.png", "astronaut.png"]) == 1
+    assert [item.id for item in retriever.items()] == [str(folder / "astronaut.png")]
