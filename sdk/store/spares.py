@@ -36,7 +36,7 @@ class Spares(ForkAware):
         read: Callable[[Item, Connection], bytes],
         items: Sequence[Item],
     ) -> Iterator[tuple[Item, bytes]]:
-        """Each item with its bytes, as they arrive. Put the largest first.
+        """Each item with its bytes, as they arrive.
 
         A spare may see a later commit than `connection`. If that changes what `read` would give, it
         must raise, and is then repeated on `connection`.
@@ -59,7 +59,7 @@ class Spares(ForkAware):
         def next_one() -> tuple[Item, bytes | None]:
             with contextlib.suppress(IndexError):
                 if arrived.empty():
-                    return waiting.pop(), None
+                    return waiting.popleft(), None
             return arrived.get()
 
         helpers: list[Future[None]] = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from sdk.store.spares import Spares
 MAX_POSTINGS = 2_000_000
 MIN_WORDS_READ = 200
 _LIST_COST = 50  # of fetching one segment's list, in postings
+_POSTINGS_PER_READ = 150_000  # so that a large segment is shared out, and buffers stay small
 # 100 MB, for the smallest segments, which cost most per posting to read
 MAX_CACHED_POSTINGS = 10_000_000
 
@@ -53,6 +56,11 @@ class _Segment:
         self._cached, self._was_searched = cached, True
         return cached
 
+    def batches(self, words: np.ndarray) -> list[np.ndarray]:
+        """Indices into `words`, for each read."""
+        reads = 1 + int(self.counts[words].sum()) // _POSTINGS_PER_READ
+        return np.array_split(np.arange(len(words)), reads)
+
     def read(self, connection: Connection, words: np.ndarray) -> bytes:
         """These words' posting lists. It raises if the segment was merged away."""
         counts = self.counts[words]
@@ -62,8 +70,8 @@ class _Segment:
             raise ValueError("a posting list has the wrong length")
         return data
 
-    def scores(self, lists: bytes | _Cached, words: np.ndarray, signatures: np.ndarray) -> _Scores:
-        """By the selectivity, summed over these words of a query."""
+    def sums(self, lists: bytes | _Cached, words: np.ndarray, signatures: np.ndarray) -> np.ndarray:
+        """For each image, the selectivity summed over these words of a query."""
         counts = self.counts[words].astype(int)
         asked = np.repeat(signatures, counts)
         if isinstance(lists, bytes):
@@ -74,7 +82,7 @@ class _Segment:
             places = ranges(lists.starts[words], counts)
             close, similarity = selectivity(lists.signatures.take(places), asked)
             images = lists.images.take(places.take(close))
-        return _scored(self.rows, self.weights, np.bincount(images, similarity, len(self.rows)))
+        return np.bincount(images, similarity, len(self.rows))
 
     def _read_all(self, connection: Connection) -> _Cached:
         images, signatures = np.empty(self.size, np.uint16), np.empty(self.size, np.uint64)
@@ -129,19 +137,34 @@ class WordIndex:
         shared = np.flatnonzero(is_asked.take(words))
         close, similarity = selectivity(stored[shared], signature_of.take(words[shared]))
         sums = np.bincount(image_indices[shared[close]], similarity, len(images))
-        parts, total_size, on_disk = [_scored(images["row"], _weights(images), sums)], 0, []
-        for segment in sorted(self.segments.values(), key=lambda segment: segment.size):
-            total_size += segment.size
-            if cached := segment.use_cache(connection, fits=total_size <= MAX_CACHED_POSTINGS):
-                parts.append(segment.scores(cached, asked, signatures))
-            else:
-                on_disk.append(segment)
-        lists = spares.read(connection, lambda each, on: each.read(on, asked), on_disk[::-1])
-        parts += [segment.scores(data, asked, signatures) for segment, data in lists]
+        parts = [_scored(images["row"], _weights(images), sums)]
+        for segment, sums in self._sealed_sums(connection, asked, signatures, spares):
+            parts.append(_scored(segment.rows, segment.weights, sums))
 
         rows, scores = map(np.concatenate, zip(*parts, strict=True))
         read = promise[chosen].sum() / promise.sum() if len(chosen) else 1
         return rows, scores / (read * max(len(bag.words), 5 * _MIN_WORDS) ** 0.5)
+
+    def _sealed_sums(
+        self, connection: Connection, words: np.ndarray, signatures: np.ndarray, spares: Spares
+    ) -> Iterator[tuple[_Segment, np.ndarray]]:
+        """Each segment's, once it is all read. They are exact, so the order makes no difference."""
+        total_size, reads = 0, list[tuple[_Segment, np.ndarray]]()
+        for segment in sorted(self.segments.values(), key=lambda segment: segment.size):
+            total_size += segment.size
+            if cached := segment.use_cache(connection, fits=total_size <= MAX_CACHED_POSTINGS):
+                yield segment, segment.sums(cached, words, signatures)
+            else:
+                reads += [(segment, batch) for batch in segment.batches(words)]
+        left = collections.Counter(segment for segment, _ in reads)
+        partial: dict[_Segment, np.ndarray] = {}
+        arriving = spares.read(connection, lambda x, on: x[0].read(on, words[x[1]]), reads)
+        for (segment, batch), data in arriving:
+            sums = segment.sums(data, words[batch], signatures[batch])
+            partial[segment] = partial[segment] + sums if segment in partial else sums
+            left[segment] -= 1
+            if not left[segment]:
+                yield segment, partial.pop(segment)
 
     @cached_property
     def _unsealed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -19,9 +19,10 @@ QUERY = features(0).bag
 
 @pytest.fixture
 def store(new_location, monkeypatch):
-    """Six segments, none cached."""
+    """Six segments, none cached, and each read in parts."""
     monkeypatch.setattr(compaction, "SEALED_IMAGES", 2)
     monkeypatch.setattr(words, "MAX_CACHED_POSTINGS", 0)
+    monkeypatch.setattr(words, "_POSTINGS_PER_READ", 4)
     with open_store(location := new_location()) as opened:
         opened.write(write(str(n), n) for n in range(12))
         opened.location = location
