@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import json
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Barrier
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -183,39 +184,54 @@ def fill(location: str, count: int, real: tuple[Path, ...], wanted: Path) -> Non
 @click.option("--queries", type=_PATH, multiple=True, help="Named like the photos that they show.")
 @click.option("--readers", default=1, help="Processes that share the queries, and the cores.")
 def search(locations: tuple[str, ...], queries: tuple[Path, ...], readers: int) -> None:
-    """Time verified searches in filled stores, twice: the first pass may have to read the disk."""
+    """Time verified searches in filled stores: a file from disk, then twice warm."""
     asked = [path for folder in queries for path in image_files(folder)]
     threads = max(thread_budget() // readers, 1)
     context = multiprocessing.get_context("spawn")
-    for location, name in itertools.product(locations, ("first pass", "second pass")):
+    for location in locations:
         with context.Manager() as manager, ProcessPoolExecutor(readers, context) as pool:
-            work = partial(_searches, location, threads, manager.Barrier(readers))
+            work = partial(_passes, location, threads, manager.Barrier(readers))
             results = list(pool.map(work, [asked[n::readers] for n in range(readers)]))
-        seconds, right, peaks = zip(*results, strict=True)
         with Store(location) as store:
+            size = store.database.size() / len(store)
+            print(f"{store.name}, {len(store)} images of {size / 1000:.1f} kB")
+        for number, each_reader in enumerate(zip(*results, strict=True), 1):
+            seconds, right, read, peaks = zip(*each_reader, strict=True)
             print(
-                f"{store.name}, {len(store)} images of "
-                f"{store.database.size() / len(store) / 1000:.1f} kB, {name}: median "
-                f"{1000 * np.median(np.concatenate(seconds)):.0f} ms, "
+                f"  pass {number}: median {1000 * np.median(np.concatenate(seconds)):.0f} ms, "
                 f"{len(asked) / max(map(sum, seconds)):.1f} a second, "
+                f"{sum(read) / len(asked) / 1e6:.1f} MB from disk each, "
                 f"top-1 {sum(right) / len(asked):.1%}, peak {max(peaks):.0f} MB"
             )
 
 
-def _searches(
-    location: str, threads: int, ready: Barrier, queries: list[str]
-) -> tuple[list[float], int, float]:
-    """Each one's seconds, how many were right, and the process's peak megabytes."""
-    seconds, right = [], 0
+class _Pass(NamedTuple):
+    seconds: list[float]
+    right: int
+    bytes_read: int  # by this process, so not by a server
+    peak_megabytes: float
+
+
+def _passes(location: str, threads: int, ready: Barrier, queries: list[str]) -> list[_Pass]:
     with Retriever(location, threads=threads, read_only=True) as retriever:
-        retriever.search(queries[0])
+        for _ in range(2):  # the second fills the cache of small segments
+            retriever.search(queries[0])
+        if os.path.isfile(location):
+            with open(location, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         ready.wait()
-        for query in queries:
-            start = time.perf_counter()
-            best = retriever.search(query)[0]
-            seconds.append(time.perf_counter() - start)
-            right += Path(best.id).name == Path(query).name
-    return seconds, right, peak_megabytes()
+        return [_pass(retriever, queries) for _ in range(3)]
+
+
+def _pass(retriever: Retriever, queries: list[str]) -> _Pass:
+    seconds, right, counters = [], 0, psutil.Process().io_counters
+    before = counters().read_bytes
+    for query in queries:
+        start = time.perf_counter()
+        best = retriever.search(query)[0]
+        seconds.append(time.perf_counter() - start)
+        right += Path(best.id).name == Path(query).name
+    return _Pass(seconds, right, counters().read_bytes - before, peak_megabytes())
 
 
 @main.command()

@@ -115,6 +115,7 @@ def _jobs(gallery: dict[str, str], photos: list[str], others: list[str]) -> dict
         "add, all unchanged": calls("filled", "add", [others] * _FEW),
         "remove": [("remove", photo) for photo in photos],
         f"remove {_ADDED_AT_ONCE}": [("remove", *x) for x in groups(others, _ADDED_AT_ONCE, _FEW)],
+        "remove 200, old and scattered": [("remove_old", *others[::4][:200])] * _FEW,
         "thumbnail": calls("filled", "thumbnail", stored),
         "in": calls("filled", "__contains__", stored),
         "verify": calls("verifier", "verify", map(tuple, pairs[:50])),

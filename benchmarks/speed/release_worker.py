@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -80,6 +82,14 @@ class Worker:
     def remove(self, *paths: str) -> Work:
         self._filled.add(images := {uuid.uuid4().hex: path for path in paths})
         return self.call("filled", "remove", [list(images)])
+
+    def remove_old(self, *ids: str) -> Work:
+        """From a copy of the filled store, if that is a file."""
+        if "://" in self._store:
+            raise AttributeError
+        copy = shutil.copy(self._store, self._scratch / f"{uuid.uuid4().hex}.db")
+        os.sync()
+        return functools.partial(sdk.Retriever(copy, **self._options).remove, ids)
 
     def command(self, *words: str) -> Work:
         line = [
