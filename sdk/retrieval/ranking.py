@@ -305,14 +305,17 @@ def fuse(
         found.append(reader.shortlist(query, k))
     new_rows, vectors = reader.vectors(np.setdiff1d(np.concatenate(found), listed.rows))
     vectors = vectors.reshape(-1, len(query))
-    kept = np.searchsorted(listed.rows, reader.passing(listed.rows))
+    # Expansion and weak word evidence find more views of the best hit, but are poor at choosing it.
+    strong = evidence.for_first + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
+    direct = listed.cosines + weight * strong
+    # Any other row that was removed meanwhile drops out when the records are read.
+    is_best_stored = len(reader.present(listed.rows[[direct.argmax()]]))
+    still_listed = reader.passing if is_best_stored else reader.present
+    kept = np.searchsorted(listed.rows, still_listed(listed.rows))
     cosines = np.concatenate([listed.cosines[kept], vectors @ query])
     to_expanded = np.concatenate([augmented[kept] @ expanded, vectors @ expanded])
     scores = np.maximum(cosines, to_expanded).astype(float)
     scores[: len(kept)] += bonus[kept]
-    # Expansion and weak word evidence find more views of the best hit, but are poor at choosing it.
-    strong = evidence.for_first + np.maximum(listed.word_evidence - CHANCE_WORD_EVIDENCE, 0)
-    direct = listed.cosines + weight * strong
     if len(kept):
         first = direct[kept].argmax()
         scores[first] = max(

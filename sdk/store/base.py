@@ -95,6 +95,10 @@ class Connection(Protocol):
         """Add tables to an existing store. Their SQL has the placeholders of `schema`."""
 
 
+# Given an open read transaction: a connection on its snapshot, which another thread can use.
+Spare = Callable[[Connection], AbstractContextManager[Connection]]
+
+
 class VectorIndex(Protocol):
     def refresh(self) -> None:
         """Bring the index up to date. This may be slow, so call it outside a transaction."""
@@ -132,8 +136,8 @@ class Database(Protocol):
     def mode(self) -> int:
         """The permissions that a file with this store's contents may have."""
 
-    def spares(self) -> Sequence[Database]:
-        """Handles on this database that can read at the same time as it, and as each other."""
+    def spares(self) -> Sequence[Spare]:
+        """One for each thread that should help with a large read."""
 
     def vector_index(self, table: str) -> VectorIndex: ...
 

@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from sdk._util.files import absolute, stamp_of, volume_of
 from sdk.errors import InputError
@@ -21,6 +22,7 @@ _MAX_CANDIDATES = 16
 _PAGE = 4096
 
 Found = tuple[int, Record]
+Name = TypeVar("Name")
 
 
 def find_files(connection: Connection, paths: Sequence[str]) -> dict[str, Found]:
@@ -34,11 +36,15 @@ def find_files(connection: Connection, paths: Sequence[str]) -> dict[str, Found]
     if not reals:
         return found
     by_id = schema.find_all(connection, [real for path, real in reals.items() if real != path])
-    keys = [derived.lookup_key(derived.REAL_PATH, real) for real in reals.values()]
-    by_link = _records(connection, [row for _, row in _lookups(connection, keys)])
+    real_of = {derived.lookup_key(derived.REAL_PATH, real): real for real in reals.values()}
+    linked = {row: real_of[key] for key, row in _lookups(connection, list(real_of))}
+    same = [*by_id.items(), *((linked[x[0]], x) for x in _records(connection, list(linked)))]
     # A link may have been pointed elsewhere since. The first record of a file wins.
-    files = [x for x in [*by_id.values(), *by_link] if x[1].is_file]
-    by_real = {derived.real_path(x[1].id, resolved): x for x in reversed(files)}
+    by_real = {
+        real: x
+        for real, x in reversed(same)
+        if x[1].is_file and derived.real_path(x[1].id, resolved) == real
+    }
     return found | {path: by_real[real] for path, real in reals.items() if real in by_real}
 
 
@@ -46,19 +52,20 @@ def resolve(connection: Connection, name: object) -> Found | None:
     """The record that a caller means: by its id, or else by any form of its file's path."""
     if isinstance(name, str) and (found := schema.find(connection, name)):
         return found
-    return next(iter(_unshadowed(connection, _named_files(connection, [name]))), None)
+    return next(iter(_files_meant(connection, [name])), None)
 
 
 def remove(writer: Writer, names: Sequence[object]) -> int:
     """A removed id never comes to mean the file that it also names, so this can be repeated."""
     connection = writer.connection
     gone = set(writer.remove(name for name in names if isinstance(name, str)))
-    files = _named_files(connection, names)
+    rest = [name for name in names if not (isinstance(name, str) and name in gone)]
+    rows = sorted({row for row, _ in _files_meant(connection, rest)})
+    writer.delete(rows)
     connection.execute_many(
         "INSERT INTO lookups VALUES (?, ?) ON CONFLICT DO NOTHING",
-        [(_not_named(name), row) for name, (row, _) in files if name is not None and name in gone],
+        [(_not_named(name), row) for name, (row, _) in _named_files(connection, [*gone])],
     )
-    writer.delete(rows := sorted({row for row, _ in _unshadowed(connection, files)}))
     return len(gone) + len(rows)
 
 
@@ -150,28 +157,26 @@ def missing_files(store: Store, folder: str) -> Missing:
     return missing
 
 
-def _named_files(connection: Connection, names: Sequence[object]) -> list[tuple[str | None, Found]]:
-    """For each name that is a stored file's path: the name if it could be an id, and the record."""
+def _named_files(connection: Connection, names: Sequence[Name]) -> list[tuple[Name, Found]]:
+    """The names that are stored files' paths, with their records."""
     paths = []
     for name in names:
         if not isinstance(name, str | os.PathLike):
             raise InputError(f"the id {name!r:.80} is not usable; ids are text")
         paths.append(absolute(name))
-    found = find_files(connection, paths)
+    found = find_files(connection, paths) if paths else {}
     links = {x: os.path.realpath(x) for x in paths if x not in found and os.path.islink(x)}
     targets = find_files(connection, list(links.values())) if links else {}
     found |= {path: targets[target] for path, target in links.items() if target in targets}
-    return [
-        (name if isinstance(name, str) else None, found[path])
-        for name, path in zip(names, paths, strict=True)
-        if path in found
-    ]
+    return [(name, found[path]) for name, path in zip(names, paths, strict=True) if path in found]
 
 
-def _unshadowed(connection: Connection, files: list[tuple[str | None, Found]]) -> list[Found]:
-    """Without those whose name was the id of an image that has been removed."""
-    shadows = set(_lookups(connection, [_not_named(name) for name, _ in files if name is not None]))
-    return [x for name, x in files if name is None or (_not_named(name), x[0]) not in shadows]
+def _files_meant(connection: Connection, names: Sequence[object]) -> list[Found]:
+    """Not by a name that was the id of an image that has been removed."""
+    files = _named_files(connection, names)
+    keys = [_not_named(name) if isinstance(name, str) else None for name, _ in files]
+    shadows = set(_lookups(connection, list(filter(None, keys))))
+    return [x for key, (_, x) in zip(keys, files, strict=True) if (key, x[0]) not in shadows]
 
 
 def _not_named(name: str) -> bytes:

@@ -19,8 +19,8 @@ from psycopg.pq import Format
 from sdk._util.forks import ForkAware, never_free
 from sdk.errors import Error, InputError, StoreError
 from sdk.store import schema
-from sdk.store.base import Connection
-from sdk.store.postgres_pool import IDLE_CONNECTIONS, ConnectionPool, Pooled
+from sdk.store.base import Connection, Spare
+from sdk.store.postgres_pool import ConnectionPool, Pooled
 from sdk.store.waiting import Turns, busy_remedy
 
 EXACT_UP_TO = 20_000
@@ -109,8 +109,9 @@ class Postgres(ForkAware):
     def mode(self) -> int:
         return 0o600  # a server asks who is reading
 
-    def spares(self) -> list[Postgres]:
-        return [self] * (IDLE_CONNECTIONS - 1)  # so that no search has to connect again
+    def spares(self) -> list[Spare]:
+        """On the same connection: a server has few, and another could queue behind our locks."""
+        return [contextlib.nullcontext]
 
     def vector_index(self, table: str) -> _Hnsw:
         return _Hnsw(table)

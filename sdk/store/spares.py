@@ -1,32 +1,31 @@
-"""Reading on several connections at once: a disk serves many requests almost as fast as one."""
+"""Reading on spare threads, so that the disk or the server works while the caller computes."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from more_itertools import iter_except
+from more_itertools import ilen, iter_except
 
 from sdk._util.forks import ForkAware
-from sdk._util.log import log
-from sdk.store.base import Connection, Database
+from sdk.store.base import Connection, Spare
 
 Item = TypeVar("Item")
 
 
 class Spares(ForkAware):
-    """Spare connections, each with a thread that only reads. Both start when first needed.
+    """A thread for each spare, started when first needed.
 
-    A spare takes an item only once its transaction has begun. So the caller never waits for one
-    that a writer or a pooler holds up, and that may in turn be waiting for the caller.
+    A spare takes an item only once it has its connection. So the caller never waits for one that
+    is held up by a writer, which is in turn waiting for the caller.
     """
 
-    def __init__(self, databases: Sequence[Database]) -> None:
-        self._databases = databases
+    def __init__(self, spares: Sequence[Spare]) -> None:
+        self._spares = spares
         self.after_fork_in_child()
         self.watch_forks()
 
@@ -35,50 +34,43 @@ class Spares(ForkAware):
         connection: Connection,
         read: Callable[[Item, Connection], bytes],
         items: Sequence[Item],
-    ) -> Iterator[tuple[Item, bytes]]:
-        """Each item with its bytes, as they arrive.
+    ) -> Generator[tuple[Item, bytes], None, None]:
+        """Each item with its bytes, as they arrive. Close it before the transaction ends."""
+        waiting, left = collections.deque(items), len(items)
+        arrived = queue.SimpleQueue[tuple[Item, bytes | BaseException]]()
 
-        A spare may see a later commit than `connection`. If that changes what `read` would give, it
-        must raise, and is then repeated on `connection`.
-        """
-        waiting = collections.deque(items)
-        arrived = queue.SimpleQueue[tuple[Item, bytes | None]]()
-
-        def assist(database: Database) -> None:
+        def read_one(item: Item, on: Connection) -> None:
             try:
-                with database.transaction() as spare:
-                    for item in iter_except(waiting.popleft, IndexError):
-                        data = None
-                        try:
-                            data = read(item, spare)
-                        finally:
-                            arrived.put((item, data))
-            except Exception as error:
-                log.debug("a spare connection gave up: %s", error)
+                arrived.put((item, read(item, on)))
+            except BaseException as error:
+                arrived.put((item, error))
 
-        def next_one() -> tuple[Item, bytes | None]:
-            with contextlib.suppress(IndexError):
-                if arrived.empty():
-                    return waiting.popleft(), None
-            return arrived.get()
+        def assist(spare: Spare) -> None:
+            with spare(connection) as on:  # if it fails here, the others do its share
+                for item in iter_except(waiting.popleft, IndexError):
+                    read_one(item, on)
 
         helpers: list[Future[None]] = []
         try:
             with contextlib.suppress(RuntimeError):  # the store is closing
-                for database in self._databases[: max(len(items) - 1, 0)]:
-                    helpers.append(self._executor.submit(assist, database))
-            for _ in items:
-                item, data = next_one()
-                yield item, read(item, connection) if data is None else data
+                for spare in self._spares[: max(left - 1, 0)]:
+                    helpers.append(self._executor.submit(assist, spare))
+            while left:
+                with contextlib.suppress(IndexError):
+                    if arrived.empty():
+                        read_one(waiting.popleft(), connection)
+                (item, data), left = arrived.get(), left - 1
+                if isinstance(data, BaseException):
+                    raise data
+                yield item, data
         finally:
-            waiting.clear()
             for helper in helpers:
                 helper.cancel()
+            for _ in range(left - ilen(iter_except(waiting.popleft, IndexError))):
+                arrived.get()  # a spare may be reading on the caller's connection
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
-        for database in self._databases:
-            database.close()
 
     def after_fork_in_child(self) -> None:
-        self._executor = ThreadPoolExecutor(len(self._databases), "embedx read")
+        self._executor = ThreadPoolExecutor(len(self._spares), "embedx read")

@@ -18,7 +18,7 @@ import numpy as np
 from sdk._util.forks import ForkAware, never_free
 from sdk.errors import Error, StoreError
 from sdk.store import schema
-from sdk.store.base import Connection
+from sdk.store.base import Connection, Spare
 from sdk.store.memory_index import MemoryIndex
 from sdk.store.waiting import Turns, busy_remedy
 
@@ -39,14 +39,14 @@ _REMEDIES = {
 
 
 class Sqlite(ForkAware):
-    """One connection, shared by threads under a lock. A forked child opens its own."""
+    """One connection, shared by threads under a lock, and spares. A forked child opens its own."""
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path, self.name, self.read_only = path, str(path), read_only
         self._lock, self._turns = threading.RLock(), Turns(self.name)
         self._connection: sqlite3.Connection | None = None
         self._file: os.stat_result | None = None  # the one that was first opened
-        self._closed = False
+        self._closed, self._spares = False, list[Sqlite]()
         self.watch_forks()
 
     @contextlib.contextmanager
@@ -112,8 +112,11 @@ class Sqlite(ForkAware):
     def mode(self) -> int:
         return self.path.stat().st_mode
 
-    def spares(self) -> list[Sqlite]:
-        return [Sqlite(self.path, read_only=True) for _ in range(_SPARES)]
+    def spares(self) -> list[Spare]:
+        """Each on its own connection, since a disk serves many reads almost as fast as one."""
+        made = [Sqlite(self.path, read_only=True) for _ in range(_SPARES)]
+        self._spares += made
+        return [each._beside for each in made]
 
     def vector_index(self, table: str) -> MemoryIndex:
         return MemoryIndex(self, table, self.path.with_name(f"{self.path.name}.{table}.index"))
@@ -133,6 +136,8 @@ class Sqlite(ForkAware):
             self._closed = True
             if self._connection is not None:
                 self._connection.close()
+        for spare in self._spares:
+            spare.close()
 
     def before_fork(self) -> None:
         """Wait for any open transaction: no thread in the child would release its file lock."""
@@ -145,6 +150,15 @@ class Sqlite(ForkAware):
         never_free(self._connection)  # SQLite forbids even closing it in a child
         self._connection = None
         self._lock.release()
+
+    @contextlib.contextmanager
+    def _beside(self, _: Connection) -> Iterator[Connection]:
+        """The other transaction's lock keeps commits out, so this one sees the same."""
+        with self._lock:
+            if not (connection := self._begin(write=False)):
+                raise StoreError(f"{self.path} has a writer waiting")
+            with connection:
+                yield _Connection(connection, is_writing=False)
 
     def _begin(self, write: bool) -> sqlite3.Connection | None:
         """The connection, with all the locks that it will need. None if others hold the file."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -62,7 +63,7 @@ class _Segment:
         return np.array_split(np.arange(len(words)), reads)
 
     def read(self, connection: Connection, words: np.ndarray) -> bytes:
-        """These words' posting lists. It raises if the segment was merged away."""
+        """These words' posting lists."""
         counts = self.counts[words]
         keys = (self._number * WORDS + words[counts > 0]).tolist()
         data = connection.joined("SELECT data FROM postings WHERE key IN ? ORDER BY key", keys)
@@ -83,6 +84,9 @@ class _Segment:
             close, similarity = selectivity(lists.signatures.take(places), asked)
             images = lists.images.take(places.take(close))
         return np.bincount(images, similarity, len(self.rows))
+
+    def scores(self, sums: np.ndarray) -> _Scores:
+        return _scored(self.rows, self.weights, sums)
 
     def _read_all(self, connection: Connection) -> _Cached:
         images, signatures = np.empty(self.size, np.uint16), np.empty(self.size, np.uint64)
@@ -138,33 +142,33 @@ class WordIndex:
         close, similarity = selectivity(stored[shared], signature_of.take(words[shared]))
         sums = np.bincount(image_indices[shared[close]], similarity, len(images))
         parts = [_scored(images["row"], _weights(images), sums)]
-        for segment, sums in self._sealed_sums(connection, asked, signatures, spares):
-            parts.append(_scored(segment.rows, segment.weights, sums))
+        parts += self._sealed_scores(connection, asked, signatures, spares)
 
         rows, scores = map(np.concatenate, zip(*parts, strict=True))
         read = promise[chosen].sum() / promise.sum() if len(chosen) else 1
         return rows, scores / (read * max(len(bag.words), 5 * _MIN_WORDS) ** 0.5)
 
-    def _sealed_sums(
+    def _sealed_scores(
         self, connection: Connection, words: np.ndarray, signatures: np.ndarray, spares: Spares
-    ) -> Iterator[tuple[_Segment, np.ndarray]]:
-        """Each segment's, once it is all read. They are exact, so the order makes no difference."""
+    ) -> Iterator[_Scores]:
+        """Each segment's, once it is all read. Sums are exact, so their order does not matter."""
         total_size, reads = 0, list[tuple[_Segment, np.ndarray]]()
         for segment in sorted(self.segments.values(), key=lambda segment: segment.size):
             total_size += segment.size
             if cached := segment.use_cache(connection, fits=total_size <= MAX_CACHED_POSTINGS):
-                yield segment, segment.sums(cached, words, signatures)
+                yield segment.scores(segment.sums(cached, words, signatures))
             else:
                 reads += [(segment, batch) for batch in segment.batches(words)]
         left = collections.Counter(segment for segment, _ in reads)
         partial: dict[_Segment, np.ndarray] = {}
         arriving = spares.read(connection, lambda x, on: x[0].read(on, words[x[1]]), reads)
-        for (segment, batch), data in arriving:
-            sums = segment.sums(data, words[batch], signatures[batch])
-            partial[segment] = partial[segment] + sums if segment in partial else sums
-            left[segment] -= 1
-            if not left[segment]:
-                yield segment, partial.pop(segment)
+        with contextlib.closing(arriving):
+            for (segment, batch), data in arriving:
+                sums = segment.sums(data, words[batch], signatures[batch])
+                partial[segment] = partial[segment] + sums if segment in partial else sums
+                left[segment] -= 1
+                if not left[segment]:
+                    yield segment.scores(partial.pop(segment))
 
     @cached_property
     def _unsealed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Posting lists that are read on spare connections."""
+"""Posting lists that are read on spare threads."""
 
 import contextlib
 import sqlite3
@@ -65,7 +65,7 @@ def test_segments_that_go_during_a_search_are_read_from_its_snapshot(store, trie
 
 
 def test_a_search_never_waits_for_a_spare(store):
-    """Here they wait for a file's writer or for the pooler, and both wait for this search."""
+    """A file's writer keeps spares out, and waits for this search. A pooler has none to give."""
     expected, is_file = by_words(store, QUERY), store.location.endswith(".db")
     with (
         open_store(store.location) as other,
@@ -116,3 +116,13 @@ finally:
 
 def test_a_process_forks_while_spares_read(store):
     assert "Traceback" not in python("-c", FORKING, store.location).stderr
+
+
+def test_a_search_takes_one_of_a_servers_connections(postgres, monkeypatch, tried_by_spares):
+    monkeypatch.setattr(compaction, "SEALED_IMAGES", 2)
+    with open_store(f"{postgres.new_store()}&application_name=counted") as store:
+        store.write(write(str(n), n) for n in range(12))
+        assert len(by_words(store, QUERY)) == 12
+        with store.transaction() as connection:
+            query = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'counted'"
+            assert connection.execute(query) == [(1,)]

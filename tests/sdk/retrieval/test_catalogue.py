@@ -221,3 +221,12 @@ def test_words_choose_among_the_views_of_an_example(bundle, export, tmp_path):
             assert (hits[0].id, hits[2].id) == (first, "grey other") and hits[0].verified
         wide = retriever.search_text("ｍｏｔｏｒｃｙｃｌｅ")  # noqa: RUF001
         assert wide == retriever.search_text("motorcycle")
+
+
+def test_names_in_one_remove_do_not_change_what_each_means(retriever, folder, tmp_path):
+    (link := tmp_path / "link").symlink_to(folder)
+    assert retriever.remove(folder / "cup.png") == retriever.add(link / "cup.png").added == 1
+    (other := tmp_path / "other").mkdir()
+    link.unlink()
+    link.symlink_to(other)
+    assert retriever.remove([folder / "cup.png", other / "cup.png"]) == 0

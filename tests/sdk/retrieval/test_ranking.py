@@ -21,7 +21,7 @@ from sdk.retrieval.grouping import best_hits
 from sdk.retrieval.ranking import SHORTLIST_SIZE, Query, rank, score_words
 from sdk.store.base import Origin, StoredFeatures, Write
 from tests.helpers import sample
-from tests.store.made_up import open_store
+from tests.store.made_up import features, nearest, open_store, write
 
 GRAPHS, CODEC = FeatureGraphs(), SiftCodec()
 CODEBOOK = Codebook.read(GRAPHS.bundle, "rootsift")
@@ -122,3 +122,14 @@ def test_the_order_does_not_depend_on_k_within_the_shortlist_or_past_it(search):
     assert len(everything) == CROWD + 1
     for k in (1, 30, SHORTLIST_SIZE, SHORTLIST_SIZE + 150):
         assert list(search(k=k)) == everything[:k]
+
+
+def test_if_the_best_hit_is_removed_during_a_search_the_next_best_comes_first(tmp_path):
+    with open_store(tmp_path / "s.db") as store:
+        store.write(write(str(n), n) for n in range(300))
+        for seed in range(1000, 1012):
+            query = Query(QueryFeatures(features(seed).vector, [], {}), picture=None)
+            found = rank(store, MODEL, query, [], verify=False)
+            best, second = nearest(store, query.features.vector, 2)
+            store.remove([best])
+            assert best_hits(found, 1, None)[0].record.id == second
