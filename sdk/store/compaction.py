@@ -1,8 +1,8 @@
 """Compaction of the inverted file, at the end of a write: sealing, merging and thinning segments.
 
-A search pays for each segment, so they are merged twice, up to the most that a posting can number.
-That bounds the cost of adding an image too. A large merge is spread over many writes, so that none
-holds the store for long; its segment has size 0 until it is whole, and searches pass over it.
+A search pays for each segment, so they are merged, up to the most that a posting can number. That
+takes three tiers, which bounds the cost of adding. A large merge is spread over many writes, so
+that none holds the store for long; its segment has size 0 until it is whole, and searches skip it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from sdk.store.schema import as_rows
 SEALED_IMAGES = 1024
 MERGED_IMAGES = 8192
 LARGEST_IMAGES = 65_535
+_FAN_IN = 4
 MERGE = "merge"  # the setting that holds an unfinished one
 
 NewNumber = Callable[[], int]
@@ -42,6 +43,7 @@ def compact(connection: Connection, new_number: NewNumber) -> None:
         if (last := int(np.searchsorted(np.cumsum([*small.values()]), MERGED_IMAGES))) < len(small):
             _merge_now(connection, list(small)[: last + 1], new_number())
         tidy(connection, _sizes(connection), new_number)
+        tidy(connection, [], new_number)  # a second step, or merges would fall behind
 
 
 def tidy(connection: Connection, suspects: Iterable[int], new_number: NewNumber) -> None:
@@ -72,11 +74,16 @@ def _sizes(connection: Connection) -> dict[int, int]:
 
 
 def _ripe(sizes: dict[int, int]) -> list[int]:
-    """The oldest segments of middle size, if they nearly fill one of the largest."""
-    middle = {s: size for s, size in sizes.items() if MERGED_IMAGES < 2 * size <= LARGEST_IMAGES}
-    if sum(middle.values()) + MERGED_IMAGES <= LARGEST_IMAGES:
-        return []
-    return list(middle)[: np.searchsorted(np.cumsum([*middle.values()]), LARGEST_IMAGES, "right")]
+    """Segments of middle size that nearly fill one of the largest, or else several small ones."""
+    fitting, total = [], 0
+    for segment, size in sorted(sizes.items(), key=lambda item: -item[1]):
+        if MERGED_IMAGES < 2 * size <= LARGEST_IMAGES + 1 and total + size <= LARGEST_IMAGES:
+            fitting.append(segment)
+            total += size
+    if total + MERGED_IMAGES > LARGEST_IMAGES:
+        return fitting
+    small = [segment for segment in fitting if sizes[segment] < 2 * MERGED_IMAGES]
+    return small if len(small) >= _FAN_IN else []
 
 
 def _seal(connection: Connection, segment: int) -> None:

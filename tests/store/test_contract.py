@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
@@ -143,6 +143,31 @@ def test_a_large_merge_is_spread_over_writes_and_changes_no_score(new_location, 
             used = set(connection.rows("SELECT key FROM postings") // inverted.WORDS)
         merge = store.setting(compaction.MERGE)
         assert used <= ({*merge["old"], merge["new"]} if merge else set())
+
+
+@given(st.lists(st.integers(1, 65_535) | st.sampled_from([1024, 8192, 32_768]), max_size=12))
+def test_merges_fit_a_posting_and_come_to_an_end(listed):
+    sizes = dict(enumerate(listed))
+    while old := compaction._ripe(sizes):
+        assert len(old) > 1
+        sizes[old[0]] = sum([sizes.pop(segment) for segment in old])
+        assert sizes[old[0]] <= 65_535
+    assert list(sizes.values()).count(8192) < 4
+
+
+def test_a_growing_store_keeps_few_segments_and_every_score(tmp_path, small_segments, monkeypatch):
+    monkeypatch.setattr(compaction, "LARGEST_IMAGES", 31)
+    query, seen = features(0).bag, set()
+    with open_store(tmp_path / "s.db") as store:
+        for n in range(1, 97):
+            store.write([write(str(n), n)])
+            with store.transaction() as connection:
+                sizes = connection.rows("SELECT size FROM segments WHERE size > 0").tolist()
+            assert sizes.count(4) <= 4
+            seen |= set(sizes)
+        sums = {str(n): shared_words(features(n).bag, query) / 200_000**0.5 for n in range(1, 97)}
+        assert by_words(store, query) == pytest.approx({k: s for k, s in sums.items() if s})
+        assert seen == {2, 4, 16, 28} and not faults(store, KIND.bag, lambda _: None)
 
 
 def test_an_approximate_index_finds_the_neighbours_and_k_hits_under_any_filter(
