@@ -259,8 +259,8 @@ class Catalogue:
 def _items(reader: Reader, rows: list[int]) -> list[Item]:
     if not rows:
         return []
-    records, (_, vectors) = reader.records(rows), reader.vectors(np.array(rows))
-    vector_of = dict(zip(sorted(rows), vectors, strict=True))
+    records, (found, vectors) = reader.records(rows), reader.vectors(np.array(rows))
+    vector_of = dict(zip(found.tolist(), vectors, strict=True))
     return [
         Item(r.id, json.loads(r.metadata), r.origin.path, r.origin.size, vector_of[row].copy())
         for row in rows

@@ -38,7 +38,8 @@ def find_files(connection: Connection, paths: Sequence[str]) -> dict[str, Found]
     by_id = schema.find_all(connection, [real for path, real in reals.items() if real != path])
     real_of = {derived.lookup_key(derived.REAL_PATH, real): real for real in reals.values()}
     linked = {row: real_of[key] for key, row in _lookups(connection, list(real_of))}
-    same = [*by_id.items(), *((linked[x[0]], x) for x in _records(connection, list(linked)))]
+    by_link = schema.records(connection, list(linked))
+    same = [*by_id.items(), *((linked[x[0]], x) for x in by_link.items())]
     # A link may have been pointed elsewhere since. The first record of a file wins.
     by_real = {
         real: x
@@ -88,7 +89,7 @@ def renamed_from(connection: Connection, now: Origin) -> Record | None:
     query = "SELECT row FROM lookups WHERE key = ? LIMIT ?"
     for key in derived.file_keys(now) if schema.is_migrated(connection) else []:
         rows = [row for (row,) in connection.execute(query, key, _MAX_CANDIDATES)]
-        for _, record in _records(connection, rows):
+        for record in schema.records(connection, rows).values():
             if record.is_file and _is_gone(record.origin, now):
                 return record
     return None
@@ -187,12 +188,6 @@ def _lookups(connection: Connection, keys: list[bytes]) -> list[tuple[bytes, int
     if not (keys and schema.is_migrated(connection)):
         return []
     return schema.select_by_keys(connection, "SELECT key, row FROM lookups WHERE key", keys)
-
-
-def _records(connection: Connection, rows: list[int]) -> list[Found]:
-    query = "SELECT row, id, origin, metadata FROM images WHERE row IN ? ORDER BY row"
-    found = connection.execute(query, rows) if rows else []
-    return [(row, schema.as_record(*rest)) for row, *rest in found]
 
 
 def _is_gone(old: Origin, now: Origin) -> bool:

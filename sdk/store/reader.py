@@ -94,9 +94,7 @@ class Reader:
         return thumbnails.read(self.connection, rows)
 
     def records(self, rows: Iterable[int]) -> dict[int, Record]:
-        query = "SELECT row, id, origin, metadata FROM images WHERE row IN ?"
-        found = self.connection.execute(query, list(rows))
-        return {row: schema.as_record(*rest) for row, *rest in found}
+        return schema.records(self.connection, list(rows))
 
     def page_by_id(self, after: bytes, count: int) -> tuple[list[int], bytes | None]:
         """Rows whose ids follow `after`, in order, and where the next page begins, if any does."""

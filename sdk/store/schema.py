@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from more_itertools import chunked
 
 from sdk.errors import InputError, StoreError
 from sdk.store.base import Connection, Origin, Record
@@ -147,18 +148,24 @@ def as_record(key: bytes, origin: str, metadata: str) -> Record:
 
 def select_by_keys(connection: Connection, select: str, keys: Iterable[bytes]) -> list[Any]:
     """`select` ends with the column that `keys` are of. `IN ?` takes no bytes."""
-    keys, found = list(keys), []
-    for start in range(0, len(keys), _KEYS_AT_ONCE):
-        page = keys[start : start + _KEYS_AT_ONCE]
+    found = []
+    for page in chunked(keys, _KEYS_AT_ONCE):
         found += connection.execute(f"{select} IN ({','.join('?' * len(page))})", *page)
     return found
+
+
+def records(connection: Connection, rows: list[int]) -> dict[int, Record]:
+    """Of those `rows` that are stored, oldest first."""
+    query = "SELECT row, id, origin, metadata FROM images WHERE row IN ? ORDER BY row"
+    found = connection.execute(query, rows) if rows else []
+    return {row: as_record(*rest) for row, *rest in found}
 
 
 def find_all(connection: Connection, ids: Iterable[str]) -> dict[str, tuple[int, Record]]:
     select = "SELECT row, id, origin, metadata FROM images WHERE id"
     found = select_by_keys(connection, select, map(as_key, ids))
-    records = [(row, as_record(*rest)) for row, *rest in found]
-    return {record.id: (row, record) for row, record in records}
+    parsed = [(row, as_record(*rest)) for row, *rest in found]
+    return {record.id: (row, record) for row, record in parsed}
 
 
 def find(connection: Connection, image_id: str) -> tuple[int, Record] | None:
