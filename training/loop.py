@@ -175,6 +175,8 @@ class _Run:
             batch_size=None,
             sampler=range(self.step, config.steps),
             num_workers=config.workers,
+            # A task holds its model and caches, which any other way would have to pickle.
+            multiprocessing_context="fork" if config.workers else None,
         )
         progress = tqdm(batches, "training", config.steps, initial=self.step, disable=self.rank > 0)
         for batch in progress:

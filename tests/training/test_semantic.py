@@ -144,7 +144,7 @@ def trained_bundle(kitchen, out, base, data, **model):
         "[model]\ntrainable_stages = 0\nword_vectors = 'learned'\nword_width = 32\nlength = 4\n"
         + "".join(f"{key} = {value!r}\n" for key, value in settings.items())
         + "[loss]\neasy_steps = 100\nvisual_from = 5\n[data]\naugment = false\n"
-        "[loop]\nsteps = 150\nbatch = 16\nlearning_rate = 0.01\nworkers = 0\n"
+        "[loop]\nsteps = 150\nbatch = 16\nlearning_rate = 0.01\nworkers = 1\n"
         "validate_every = 150\ncheckpoint_every = 150\n"
     )
     options = ["--model", base, "--config", out / "config.toml", "--out", out / "run"]
