@@ -8,6 +8,7 @@ import os
 import sqlite3
 import threading
 import time
+import urllib.parse
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -191,8 +192,10 @@ class Sqlite(ForkAware):
             )
 
     def _connect(self) -> sqlite3.Connection:
+        # Not `as_uri`, which imports an HTTP client from Python 3.14 on.
+        path = urllib.parse.quote(os.fsencode(self.path.as_posix().lstrip("/")), safe="/:")
         connection = sqlite3.connect(
-            f"{self.path.as_uri()}?mode=rw",  # it falls back to reading, and never creates
+            f"file:///{path}?mode=rw",  # it falls back to reading, and never creates
             timeout=_ATTEMPT_SECONDS,
             isolation_level=None,
             check_same_thread=False,

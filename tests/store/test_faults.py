@@ -1,5 +1,6 @@
 """Kills, full disks, read-only folders and damage."""
 
+import os
 import shutil
 
 import pytest
@@ -14,6 +15,13 @@ def test_kills_at_random_moments_lose_nothing_that_was_confirmed(new_location, r
     kills = request.config.getoption("kills")
     done = python("-m", "tests.store.kills", new_location(), kills)
     assert done.stdout.startswith(f"{kills} kills")
+
+
+@pytest.mark.parametrize("name", ["50% off?mode=ro#1.db", "a b:c%41.db", "猫.db", "caf\udce9.db"])
+def test_a_store_is_the_file_that_was_named(tmp_path, name):
+    with open_store(f"/{tmp_path}/{name}") as store:
+        store.write([write("a", 1)])
+        assert len(store) == 1 and os.listdir(tmp_path) == [name]
 
 
 def test_a_full_disk_says_so_and_keeps_what_was_stored(tmp_path):
