@@ -17,6 +17,10 @@ from sdk.bundle.reader import Bundle
 from sdk.retriever import DEFAULT_MODEL
 from tests.helpers import ROOT, embedx, sample, tiny_retrieval_bundle
 
+# huggingface_hub's client raises OverflowError for a timeout of more than 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("quick")
 

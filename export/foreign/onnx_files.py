@@ -118,7 +118,7 @@ def _wrapped(
 ) -> ModelProto:
     model = onnx.compose.add_prefix(model, _PREFIX)
     model.ir_version = max(model.ir_version, 8)  # older ones list their weights as inputs
-    constants = {
+    constants: dict[str, np.ndarray] = {
         "channels": np.array([2, 1, 0]),
         "mean": 255 * np.array(steps.mean, np.float32),
         "deviation": 255 * np.array(steps.deviation, np.float32),

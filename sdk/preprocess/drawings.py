@@ -81,7 +81,7 @@ def _skeletonise(mask: np.ndarray) -> np.ndarray:
 def _redraw(skeleton: np.ndarray) -> np.ndarray:
     points = np.argwhere(skeleton)
     low, high = points.min(axis=0), points.max(axis=0)
-    scale = _INK_BOX / max((high - low).max(), _SKELETON_SIDE / 2)  # a dot is not enlarged
+    scale = _INK_BOX / max(float((high - low).max()), _SKELETON_SIDE / 2)  # a dot stays small
     rows, columns = np.rint((points - (low + high) / 2) * scale + CANVAS // 2).astype(int).T
     canvas = np.zeros((CANVAS, CANVAS), np.uint8)
     canvas[rows, columns] = 255

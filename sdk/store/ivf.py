@@ -104,9 +104,8 @@ class Ivf:
         vector = np.ascontiguousarray(vector, np.float32)
         lists = np.argsort(-(cosines := self._centroids @ vector))
         cosines = cosines[lists]
-        nprobe = float(
-            max(_MIN_NPROBE, (self._probe_distance(cosines) <= self.probe_threshold).sum())
-        )
+        within = np.count_nonzero(self._probe_distance(cosines) <= self.probe_threshold)
+        nprobe = max(float(within), _MIN_NPROBE)
         settings = faiss.SearchParametersIVF()
         if allowed is not None:
             marked = np.zeros(allowed.max(initial=0) + 1, bool)

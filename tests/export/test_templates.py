@@ -21,6 +21,20 @@ from tests.helpers import embedx, python, sample
 STALE = "run `python -m export.write_templates`"
 
 
+def structure(graph):
+    """With inner tensors numbered by first use, since each PyTorch names them its own way."""
+    numbers = {value.name: value.name for value in [*graph.input, *graph.output]}
+
+    def numbered(names):
+        return [numbers.setdefault(name, len(numbers)) for name in names]
+
+    nodes = [
+        (node.domain, node.op_type, list(node.attribute), *map(numbered, (node.input, node.output)))
+        for node in graph.node
+    ]
+    return nodes, numbered(tensor.name for tensor in graph.initializer)
+
+
 def test_every_revision_has_a_template():
     assert all(find_template(Source.shipped(name)) for name in REVISIONS), STALE
 
@@ -33,9 +47,8 @@ def test_a_template_is_what_pytorch_gives(name):
     expected, traced = from_torch.new_bundle(source)
     draft, bound = find_template(source).new_bundle()
     for (graph, want), (_, got) in zip(traced, bound, strict=True):
-        assert list(got.graph.node) == list(want.graph.node), STALE
+        assert structure(got.graph) == structure(want.graph), STALE
         for a, b in zip(got.graph.initializer, want.graph.initializer, strict=True):
-            assert a.name == b.name, STALE
             assert np.allclose(*map(numpy_helper.to_array, (a, b)), 1e-4, 1e-5), (a.name, STALE)
         shipped, made = draft.reference(graph)[1], expected.reference(graph)[1]
         outputs = {name: made[name][: len(x)] for name, x in shipped.items()}, shipped

@@ -40,7 +40,9 @@ def family(
 
     With `grey`, the products differ in more than colour.
     """
-    tone = rendering.monochrome if grey else np.asarray
+
+    def tone(pixels: np.ndarray) -> np.ndarray:
+        return rendering.monochrome(pixels) if grey else np.asarray(pixels)
 
     def photo() -> np.ndarray:
         return np.asarray(load_photo(photos[int(rng.integers(len(photos)))]).pixels)

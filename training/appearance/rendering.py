@@ -125,7 +125,7 @@ def relight(view: np.ndarray, rng: np.random.Generator, strength: float = 1.0) -
         np.float32
     )
     x = x.clip(1e-4, 1) ** np.float32(np.exp(rng.normal(0.05, 0.25) * strength))
-    x = cv2.GaussianBlur(x, (0, 0), 0.3 + rng.exponential(0.55) * strength)
+    x = cv2.GaussianBlur(x, (0, 0), 0.3 + rng.exponential(0.55) * strength).astype(np.float32)
     x += rng.standard_normal((*x.shape[:2], 1), np.float32) * np.float32(0.02 * rng.random())
     return _compress((x.clip(0, 1) * 255).astype(np.uint8), rng)
 
