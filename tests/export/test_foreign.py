@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 
 import numpy as np
 import onnx
@@ -173,13 +172,10 @@ def test_it_is_a_backbone_for_training(vit, photos, tmp_path):
 @pytest.fixture
 def timm(monkeypatch):
     """CI keeps it apart: transformers would take up the torchvision that it brings."""
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch")
     pytest.importorskip("transformers")
     if folder := os.environ.get("EMBEDX_TEST_TIMM"):
         monkeypatch.syspath_prepend(folder)
-        # PyPI's torchvision cannot load its operators beside a CPU build of torch.
-        for name in () if "torchvision" in sys.modules else ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
     return pytest.importorskip("timm")
 
 
