@@ -5,13 +5,12 @@ A call is an upload from pinned memory, a replay of a CUDA graph, and a download
 
 from __future__ import annotations
 
-import statistics
-import timeit
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.speed.network import median_milliseconds
 from engines import RECIPES
 from export import feature_graphs
 from export.networks import Network, fill
@@ -58,9 +57,9 @@ def _milliseconds(network: Network, count: int, *, fp16: bool) -> float:
             target.copy_(source, non_blocking=True)
         torch.cuda.synchronize()
 
-    seconds = statistics.median(timeit.repeat(call, number=1, repeat=_CALLS))
+    times = median_milliseconds({"call": call}, rounds=1, repeats=_CALLS)
     torch.testing.assert_close(downloads[0], expected[0].cpu(), atol=1e-3, rtol=1e-3)
-    return 1000 * seconds
+    return times["call"]
 
 
 def main() -> None:
