@@ -27,6 +27,8 @@ APPLICATION_ID = int.from_bytes(b"EMBX", "big")
 # A writer that waits inside SQLite keeps new readers out. So it waits briefly, and then pauses.
 _ATTEMPT_SECONDS, _PAUSE_SECONDS = 0.2, 0.2
 _SPARES = 8
+# A transaction that outgrows the page cache syncs the journal each time that it spills.
+_WRITER_CACHE_KIB = 16_384
 _TYPES = {"int": "INTEGER", "blob": "BLOB", "vector": "BLOB", "keys_only": "WITHOUT ROWID"}
 
 _DAMAGED = ("malformed", "decode", "no such", "constraint", "unsupported file format")
@@ -207,6 +209,8 @@ class Sqlite(ForkAware):
             for pragma in ("synchronous=EXTRA", "foreign_keys=ON", "trusted_schema=OFF"):
                 connection.execute(f"PRAGMA {pragma}")
             connection.execute("PRAGMA secure_delete=ON")  # overwrite a removed image's data
+            if not self.read_only:
+                connection.execute(f"PRAGMA cache_size=-{_WRITER_CACHE_KIB}")
         except sqlite3.DatabaseError:
             connection.close()
             raise
