@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from sdk._util.arrays import Arrays
+from sdk._util.arrays import Arrays, from_fp16
 from sdk.bundle.layout import TABLE_FILE, TOKENIZER_FILE
 from sdk.bundle.reader import Bundle
 from sdk.bundle.settings import EmbeddingSettings, ImageSettings
@@ -62,5 +62,5 @@ class TextInputs:
 
     def __call__(self, texts: Sequence[str]) -> Arrays:
         ids, mask = self.tokeniser.encode(texts)
-        inputs = {"tokens": np.asarray(self._table[ids], np.float32)}
+        inputs = {"tokens": from_fp16(self._table[ids])}
         return inputs | {"mask": mask} if self._masked else inputs

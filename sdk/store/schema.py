@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from more_itertools import chunked
 
+from sdk._util.arrays import from_fp16
 from sdk.errors import InputError, StoreError
 from sdk.store.base import Connection, Origin, Record
 
@@ -192,12 +193,13 @@ def as_rows(found: Iterable[Sequence[Any]]) -> np.ndarray:
 def as_vectors(found: Sequence[Sequence[Any]]) -> np.ndarray:
     """Decode the FP16 vectors in the last column, and L2-normalise them."""
     halves = np.frombuffer(b"".join([row[-1] for row in found]), "<f2")
-    vectors = halves.reshape(len(found), -1).astype(np.float32)
+    vectors = from_fp16(halves.reshape(len(found), -1))
     with np.errstate(all="ignore"):
         lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
     if not (np.abs(lengths - 1) < 0.05).all():
         raise ValueError("a vector is not of unit length")
-    return vectors / lengths[:, None]
+    vectors /= lengths[:, None]
+    return vectors
 
 
 def checksum(vector: np.ndarray, local: bytes) -> int:
