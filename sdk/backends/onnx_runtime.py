@@ -23,6 +23,7 @@ from sdk.errors import BackendError, BundleError
 
 CPUS = Path("/sys/devices/system/cpu")
 _TAKES_OFFLINE_CORES = (1, 32)
+_SPIN_MICROSECONDS = 50
 CUDA_PROVIDER = "CUDAExecutionProvider"
 DETAILS_SWITCH = "with_details"  # optional input of CPU graphs: False skips the auxiliary outputs
 BOTH_INSTALLED = (
@@ -81,6 +82,9 @@ def create_session(model: bytes, threads: int, gpu: int | None = None) -> Any:
     options.log_severity_level = 3
     # Threads that keep spinning after a run would take cores from decoding and matching.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Within a run they spin only long enough to bridge two operators. On a core that the
+    # application needs too, a longer spin gets them preempted in the middle of their next task.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     # Q/DQ graphs are meant for TensorRT and run here only for the accuracy gate, so they must run
     # as written. onnxruntime would quantise their biases too, which goes wrong with FP16 scales.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
