@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from engines import REVISIONS
 from export.destination import existing_bundle
 from export.draft import Draft, exclusive
 from export.errors import ExportError
@@ -17,6 +18,7 @@ from export.variants import Say, Variants, is_outdated
 from sdk.backends import driver
 from sdk.bundle.installed import installed_path
 from sdk.bundle.layout import precision_of
+from sdk.bundle.manifest import revision_name
 from sdk.bundle.reader import Bundle
 from sdk.errors import BackendError, InputError
 from sdk.features.graphs import feature_bundle, needs_feature_graphs
@@ -94,7 +96,7 @@ def _draft(
     """The finished draft, why variants were refused, and the precisions to build engines in."""
     existing = existing_bundle(source, out, options.replace)
     earlier = None if options.replace else existing
-    template = find_template(source) if isinstance(source, Source) else None
+    template = _template_of(source)
     is_new = False
     if earlier and not options.only and (isinstance(source, Bundle) or not is_outdated(earlier)):
         draft = Draft(earlier.manifest, earlier)
@@ -122,6 +124,18 @@ def _draft(
         if options.precision and made[0]:
             precisions = list(dict.fromkeys([*precisions, precision_of(made[0])]))
     return draft, refused, precisions
+
+
+def _template_of(source: AnySource) -> Template | None:
+    """A bundle of a shipped model has one too, whose INT8 decisions spare it the slow search."""
+    if not isinstance(source, Bundle):
+        return find_template(source) if isinstance(source, Source) else None
+    name = revision_name(source.manifest.name, source.manifest.revision)
+    # The decisions name weights, which an older exporter may have named otherwise.
+    if name not in REVISIONS or is_outdated(source):
+        return None
+    shipped = Source.shipped(name)
+    return find_template(shipped) if shipped.fingerprint == source.manifest.fingerprint else None
 
 
 def _new_draft(source: Source | ForeignSource, template: Template | None, say: Say) -> Draft:

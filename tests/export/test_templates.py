@@ -1,7 +1,9 @@
 """The shipped graphs without weights: that they are PyTorch's, and export with no PyTorch."""
 
 import dataclasses
+import filecmp
 import json
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -11,6 +13,7 @@ from onnx import numpy_helper
 import embedx as package
 from engines import GRAPHS, RECIPES, REVISIONS, backbones
 from export.draft import Draft
+from export.quantisation import sensitivity
 from export.sources import Source
 from export.templates import find_template
 from sdk import InputError, Verifier
@@ -95,6 +98,23 @@ def test_an_older_exporters_bundle_is_refreshed_and_keeps_a_users_calibration(tm
     assert refreshed.settings == fresh.settings and "fp16" in variants
     assert variants["int8-cpu"]["calibration_items"] == photos
     assert variants["int8-cpu"]["own_photos"] == (photos == 40)
+
+
+@pytest.mark.parametrize("bundle", ["shipped", "older exporter's", "another model's"])
+def test_only_a_shipped_models_bundle_skips_the_int8_search(no_gpu, tmp_path, monkeypatch, bundle):
+    folder = package.export("omniglot", precision="fp16", out=tmp_path / "bundle")
+    if bundle == "older exporter's":
+        from_exporter_one(folder)
+    elif bundle == "another model's":
+        manifest = dataclasses.replace(Bundle(folder).manifest, fingerprint="f" * 64)
+        (folder / "manifest.json").write_bytes(manifest.to_json())
+    trials = mock.Mock(wraps=sensitivity.run_on_cpu)
+    monkeypatch.setattr(sensitivity, "run_on_cpu", trials)
+    embedx("export", folder, "--precision", "int8")
+    assert trials.called == (bundle != "shipped")
+    if bundle == "shipped":
+        by_name = package.export("omniglot", precision="int8", out=tmp_path / "by-name")
+        assert filecmp.cmp(folder / "tower.int8.onnx", by_name / "tower.int8.onnx", shallow=False)
 
 
 def test_replace_makes_a_bundle_afresh_and_a_plain_export_keeps_it(tmp_path):
