@@ -96,14 +96,14 @@ def _draft(
     """The finished draft, why variants were refused, and the precisions to build engines in."""
     existing = existing_bundle(source, out, options.replace)
     earlier = None if options.replace else existing
-    template = _template_of(source)
     is_new = False
     if earlier and not options.only and (isinstance(source, Bundle) or not is_outdated(earlier)):
-        draft = Draft(earlier.manifest, earlier)
+        draft, template = Draft(earlier.manifest, earlier), _template_of(earlier)
     elif isinstance(source, Bundle):
         source.check()
-        draft = Draft(source.manifest, source)
+        draft, template = Draft(source.manifest, source), _template_of(source)
     else:
+        template = find_template(source) if isinstance(source, Source) else None
         draft, is_new = _new_draft(source, template, say), True
 
     wanted = list(precisions)
@@ -126,16 +126,14 @@ def _draft(
     return draft, refused, precisions
 
 
-def _template_of(source: AnySource) -> Template | None:
-    """A bundle of a shipped model has one too, whose INT8 decisions spare it the slow search."""
-    if not isinstance(source, Bundle):
-        return find_template(source) if isinstance(source, Source) else None
-    name = revision_name(source.manifest.name, source.manifest.revision)
+def _template_of(bundle: Bundle) -> Template | None:
+    """A shipped model's template, whose INT8 decisions spare its bundle the slow search."""
+    name = revision_name(bundle.manifest.name, bundle.manifest.revision)
     # The decisions name weights, which an older exporter may have named otherwise.
-    if name not in REVISIONS or is_outdated(source):
+    if name not in REVISIONS or is_outdated(bundle):
         return None
     shipped = Source.shipped(name)
-    return find_template(shipped) if shipped.fingerprint == source.manifest.fingerprint else None
+    return find_template(shipped) if shipped.fingerprint == bundle.manifest.fingerprint else None
 
 
 def _new_draft(source: Source | ForeignSource, template: Template | None, say: Say) -> Draft:

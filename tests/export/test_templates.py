@@ -3,6 +3,7 @@
 import dataclasses
 import filecmp
 import json
+import shutil
 from unittest import mock
 
 import huggingface_hub
@@ -100,17 +101,19 @@ def test_an_older_exporters_bundle_is_refreshed_and_keeps_a_users_calibration(tm
     assert variants["int8-cpu"]["own_photos"] == (photos == 40)
 
 
-@pytest.mark.parametrize("bundle", ["shipped", "older exporter's", "another model's"])
+@pytest.mark.parametrize("bundle", ["shipped", "older", "older in --out", "another model's"])
 def test_only_a_shipped_models_bundle_skips_the_int8_search(no_gpu, tmp_path, monkeypatch, bundle):
-    folder = package.export("omniglot", precision="fp16", out=tmp_path / "bundle")
-    if bundle == "older exporter's":
+    source = folder = package.export("omniglot", precision="fp16", out=tmp_path / "bundle")
+    if bundle == "older in --out":
+        source = shutil.copytree(folder, tmp_path / "current")
+    if bundle.startswith("older"):
         from_exporter_one(folder)
     elif bundle == "another model's":
         manifest = dataclasses.replace(Bundle(folder).manifest, fingerprint="f" * 64)
         (folder / "manifest.json").write_bytes(manifest.to_json())
     trials = mock.Mock(wraps=sensitivity.run_on_cpu)
     monkeypatch.setattr(sensitivity, "run_on_cpu", trials)
-    embedx("export", folder, "--precision", "int8")
+    embedx("export", source, "--precision", "int8", "--out", folder)
     assert trials.called == (bundle != "shipped")
     if bundle == "shipped":
         by_name = package.export("omniglot", precision="int8", out=tmp_path / "by-name")
